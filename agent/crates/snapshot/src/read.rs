@@ -1,0 +1,105 @@
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{Cursor, Read};
+use std::path::Path;
+
+use bytes::Bytes;
+use prost::Message;
+use zip::ZipArchive;
+
+use crate::{
+    BlobId, Blobs, Error, FORMAT_VERSION, MANIFEST_MEMBER, MAX_DECOMPRESSED_BYTES, MAX_INDEX_BYTES, Manifest,
+    RECORDS_MEMBER, Records, SHARED_DIRECTORY, Snapshot, VERSION_MEMBER, map_file,
+};
+
+impl Snapshot {
+    /// Reads and checks a snapshot. Blobs in the shared directory are checked when they are first used.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let unreadable = |cause| Error::Read { path: path.to_owned(), cause };
+        let real_path = path.canonicalize().map_err(unreadable)?;
+        let file = File::open(path).and_then(|file| map_file(&file)).map_err(unreadable)?;
+        let zip = ZipArchive::new(Cursor::new(file)).map_err(|cause| damaged(path, cause))?;
+        let mut reader = Reader { path, zip, budget: MAX_DECOMPRESSED_BYTES };
+
+        let version = reader.member(VERSION_MEMBER, MAX_INDEX_BYTES)?;
+        let version = serde_json::from_slice(&version).map_err(|cause| damaged(path, cause))?;
+        if version > FORMAT_VERSION {
+            return Err(Error::TooNew { path: path.to_owned(), version });
+        }
+        let manifest = reader.member(MANIFEST_MEMBER, MAX_INDEX_BYTES)?;
+        let manifest: Manifest = serde_json::from_slice(&manifest).map_err(|cause| damaged(path, cause))?;
+        let records = reader.member(RECORDS_MEMBER, MAX_INDEX_BYTES)?;
+        let records = Records::decode(records).map_err(|cause| damaged(path, cause))?;
+
+        let mut blobs = Blobs::default();
+        blobs.shared = Some(real_path.with_file_name(SHARED_DIRECTORY));
+        for name in reader.blob_names()? {
+            let id = blobs.insert(reader.member(&name, MAX_DECOMPRESSED_BYTES)?);
+            if name != format!("{SHARED_DIRECTORY}/{id}") {
+                return Err(damaged(path, format_args!("the checksum of {name:?} is wrong")));
+            }
+        }
+        let snapshot = Self { manifest, records, blobs };
+        snapshot.check().map_err(|cause| damaged(path, cause))?;
+        Ok(snapshot)
+    }
+
+    /// Checks what readers of a snapshot take for granted.
+    fn check(&self) -> Result<(), &'static str> {
+        let Self { manifest, records, blobs } = self;
+        let require = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
+        let mut mappings = manifest.processes.iter().flat_map(|process| &process.mappings);
+        require(mappings.all(|mapping| mapping.module < manifest.modules.len()), "a mapping has no module")?;
+        require(manifest.window.start <= manifest.window.end, "it ends before it starts")?;
+        require(manifest.hit.iter().all(|hit| hit.start <= Some(hit.time)), "the call ends before it starts")?;
+        require(records.sched.is_sorted_by_key(|record| record.time), "its records are out of order")?;
+        require(records.stacks.is_sorted_by_key(|stack| stack.time), "its stacks are out of order")?;
+        let Some(pt) = &manifest.pt else { return Ok(()) };
+        let present = |id: BlobId| blobs.inside.contains_key(&id);
+        require(pt.buffers.iter().all(|buffer| present(buffer.trace)), "a trace is missing")?;
+        let ordered = pt.clock.is_sorted_by(|a, b| a.tsc < b.tsc && a.time <= b.time);
+        require(pt.clock.len() >= 2 && ordered, "its clock readings are unusable")
+    }
+}
+
+fn damaged(path: &Path, cause: impl Display) -> Error {
+    Error::Damaged { path: path.to_owned(), cause: cause.to_string() }
+}
+
+struct Reader<'a> {
+    path: &'a Path,
+    zip: ZipArchive<Cursor<Bytes>>,
+    /// Decompressed bytes that may still be read.
+    budget: u64,
+}
+
+impl Reader<'_> {
+    fn blob_names(&self) -> Result<Vec<String>, Error> {
+        let mut names = Vec::new();
+        for name in self.zip.file_names() {
+            let name = name.map_err(|cause| damaged(self.path, cause))?;
+            if ![VERSION_MEMBER, MANIFEST_MEMBER, RECORDS_MEMBER].contains(&&*name) {
+                names.push(name.to_string());
+            }
+        }
+        Ok(names)
+    }
+
+    fn member(&mut self, name: &str, limit: u64) -> Result<Bytes, Error> {
+        let path = self.path;
+        let broken = |cause: &dyn Display| damaged(path, format_args!("{name:?}: {cause}"));
+        let member = self.zip.by_name(name).map_err(|cause| broken(&cause))?;
+        let (size, limit) = (member.size(), limit.min(self.budget));
+        if size > limit {
+            return Err(Error::TooLarge { path: path.to_owned(), bytes: size, limit });
+        }
+        self.budget -= size;
+        let mut bytes = Vec::new();
+        // Asking for one byte more reaches the end of the member, which is where its CRC is checked.
+        member.take(size + 1).read_to_end(&mut bytes).map_err(|cause| broken(&cause))?;
+        if bytes.len() as u64 != size {
+            return Err(broken(&"its size is wrong"));
+        }
+        Ok(bytes.into())
+    }
+}

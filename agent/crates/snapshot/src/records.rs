@@ -1,0 +1,82 @@
+//! The records that are too many for the manifest. Stored as protobuf; a field's number is never reused.
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Records {
+    /// In time order.
+    #[prost(message, repeated, tag = "1")]
+    pub sched: Vec<Sched>,
+    /// In time order.
+    #[prost(message, repeated, tag = "2")]
+    pub stacks: Vec<Stack>,
+}
+
+/// A change in what the scheduler does with a target thread.
+///
+/// A thread that was already on a CPU when the window opened has a `Run` record at the window's start. A wake-up can
+/// race with falling asleep, so a `Wake` may come just before the `Block` that it ends.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct Sched {
+    #[prost(uint64, tag = "1")]
+    pub time: u64,
+    #[prost(uint32, tag = "2")]
+    pub tid: u32,
+    #[prost(uint32, tag = "3")]
+    pub cpu: u32,
+    #[prost(enumeration = "SchedKind", tag = "4")]
+    pub kind: i32,
+    /// For `Block`, the x86-64 number of the system call. There is none for a page fault.
+    #[prost(uint32, optional, tag = "5")]
+    pub syscall: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum SchedKind {
+    /// A kind from a later release, to be skipped.
+    Unknown = 0,
+    /// It got the CPU.
+    Run = 1,
+    /// It lost the CPU and is still runnable.
+    Preempt = 2,
+    /// It left the CPU to wait.
+    Block = 3,
+    /// It became runnable.
+    Wake = 4,
+    /// It left the CPU for good.
+    Exit = 5,
+}
+
+/// A thread's user-mode call stack at one moment.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Stack {
+    #[prost(uint64, tag = "1")]
+    pub time: u64,
+    #[prost(uint32, tag = "2")]
+    pub tid: u32,
+    #[prost(enumeration = "StackKind", tag = "3")]
+    pub kind: i32,
+    /// Innermost first. Each address lies within the instruction being executed, so for a caller it is the return
+    /// address less one.
+    #[prost(uint64, repeated, tag = "4")]
+    pub frames: Vec<u64>,
+    /// Unwinding stopped before the outermost frame.
+    #[prost(bool, tag = "5")]
+    pub truncated: bool,
+    /// For a sample: the thread was running kernel code on behalf of these frames.
+    #[prost(bool, tag = "6")]
+    pub in_kernel: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum StackKind {
+    /// A kind from a later release, to be skipped.
+    Unknown = 0,
+    /// Taken by a timer while the thread was on a CPU. The rate varies: it is low until a call is overdue.
+    Sample = 1,
+    /// Taken as the thread left the CPU, with the time of that `Block` or `Preempt` record. Not every wait has one:
+    /// short waits are sampled, and waits outside a timed call are left out.
+    Wait = 2,
+    /// Taken when the trigger fired.
+    Hit = 3,
+}

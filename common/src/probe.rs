@@ -1,0 +1,75 @@
+//! What a probe is for, packed into its attach cookie.
+
+/// Bits of [`Probe::roles`]. One instruction can have several; they are acted on in this order.
+pub mod role {
+    /// The function's entry, or a site that is a single point, such as a USDT probe or a source line.
+    pub const ENTRY: u8 = 1 << 0;
+    /// From here the function returns at once.
+    pub const EXIT: u8 = 1 << 1;
+    /// From here the same call reaches the entry probe again: a loop, or Go's retry after growing the stack.
+    pub const REPEAT: u8 = 1 << 2;
+    /// The instruction after a call to a function that can leave by a jump.
+    pub const RETURN_SITE: u8 = 1 << 3;
+    /// An indirect call before a `RETURN_SITE`. Whatever call last used its stack slot is over.
+    pub const CALL_SITE: u8 = 1 << 4;
+    /// Set by the agent: the probe is in every process that maps the file.
+    pub const FILE_WIDE: u8 = 1 << 7;
+}
+
+/// [`Probe::condition`] for a probe that always counts.
+pub const ALWAYS: u8 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Probe {
+    pub roles: u8,
+    /// An x86 condition code, the low four bits of a `jcc` opcode, without which `EXIT` and `REPEAT` do not apply; or
+    /// [`ALWAYS`].
+    pub condition: u8,
+    pub rule: u16,
+    /// Bytes from the stack pointer up to the return address, before the probed instruction runs. For `RETURN_SITE`
+    /// and `CALL_SITE`, where that is always -8, the number of the site instead.
+    pub depth: u32,
+}
+
+impl Probe {
+    pub fn to_cookie(self) -> u64 {
+        u64::from(self.roles)
+            | u64::from(self.condition) << 8
+            | u64::from(self.rule) << 16
+            | u64::from(self.depth) << 32
+    }
+
+    #[inline(always)]
+    pub fn from_cookie(cookie: u64) -> Self {
+        Self {
+            roles: cookie as u8,
+            condition: (cookie >> 8) as u8,
+            rule: (cookie >> 16) as u16,
+            depth: (cookie >> 32) as u32,
+        }
+    }
+
+    #[inline(always)]
+    pub fn has(self, role: u8) -> bool {
+        self.roles & role != 0
+    }
+
+    /// Whether the condition is met by this value of RFLAGS.
+    #[inline(always)]
+    pub fn applies(self, flags: u64) -> bool {
+        let [carry, parity, zero, sign, overflow] =
+            [flags & 1, flags >> 2 & 1, flags >> 6 & 1, flags >> 7 & 1, flags >> 11 & 1];
+        let less = sign ^ overflow;
+        // The even condition codes in order, and a ninth that always holds. Each odd code negates the one before it.
+        let holds = overflow
+            | carry << 1
+            | zero << 2
+            | (carry | zero) << 3
+            | sign << 4
+            | parity << 5
+            | less << 6
+            | (less | zero) << 7
+            | 1 << 8;
+        (holds >> (self.condition >> 1 & 15) ^ u64::from(self.condition)) & 1 != 0
+    }
+}

@@ -1,0 +1,260 @@
+//! A condition, compiled for one site, and its evaluation.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// Comparisons in one condition.
+pub const MAX_TERMS: usize = 16;
+/// Memory reads and casts on the way to one value.
+pub const MAX_STEPS: usize = 4;
+/// Where [`Term::on_true`] and [`Term::on_false`] lead when the outcome is settled.
+pub const ACCEPT: u8 = 30;
+pub const REJECT: u8 = 31;
+
+/// Indices into the kernel's `struct pt_regs`, taken as an array of words.
+pub mod reg {
+    pub const R15: u8 = 0;
+    pub const R14: u8 = 1;
+    pub const R13: u8 = 2;
+    pub const R12: u8 = 3;
+    pub const RBP: u8 = 4;
+    pub const RBX: u8 = 5;
+    pub const R11: u8 = 6;
+    pub const R10: u8 = 7;
+    pub const R9: u8 = 8;
+    pub const R8: u8 = 9;
+    pub const RAX: u8 = 10;
+    pub const RCX: u8 = 11;
+    pub const RDX: u8 = 12;
+    pub const RSI: u8 = 13;
+    pub const RDI: u8 = 14;
+    /// The number of the system call in progress, or -1.
+    pub const ORIG_RAX: u8 = 15;
+    /// In a uprobe, the address of the probed instruction.
+    pub const RIP: u8 = 16;
+    pub const CS: u8 = 17;
+    pub const FLAGS: u8 = 18;
+    pub const RSP: u8 = 19;
+    /// How many of the words can be named.
+    pub const COUNT: u8 = 20;
+    /// Reads as zero.
+    pub const NONE: u8 = 0xff;
+}
+
+/// Values of [`Operand::source`].
+pub mod source {
+    /// `constant + base + (index << scale)`.
+    pub const REGISTERS: u8 = 0;
+    /// Nanoseconds since the call or span began.
+    pub const LATENCY: u8 = 1;
+    /// The same, but also judged while the call is still running.
+    pub const STUCK: u8 = 2;
+    pub const TID: u8 = 3;
+    pub const CPU: u8 = 4;
+    /// The thread's name. It can only be compared with a pattern.
+    pub const COMM: u8 = 5;
+}
+
+/// Bits of [`Term::test`]: the term is true if the bit for the actual relation of value to literal is set.
+pub mod test {
+    pub const LESS: u8 = 1;
+    /// For a string: it matches the pattern. One that does not counts as `LESS`.
+    pub const EQUAL: u8 = 2;
+    pub const GREATER: u8 = 4;
+    /// Compare as signed integers.
+    pub const SIGNED: u8 = 8;
+    /// The value is the address of a string, and the literal is the index of a [`crate::pattern::Pattern`].
+    pub const STRING: u8 = 16;
+}
+
+/// One stage in computing a value: add `offset`; if `load`, read `bytes` bytes of the target's memory at the result;
+/// then keep the low `bytes` bytes and extend them. A step of zero bytes ends the list.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Step {
+    pub offset: i32,
+    /// 1, 2, 4 or 8.
+    pub bytes: u8,
+    pub signed: u8,
+    pub load: u8,
+    /// Bits to shift out on the right before narrowing, for registers such as AH.
+    pub shift: u8,
+}
+
+impl Step {
+    #[inline(always)]
+    pub fn narrow(&self, value: u64) -> u64 {
+        let unused = 64u32.wrapping_sub(u32::from(self.bytes) * 8) & 63;
+        let high = value >> (self.shift & 63) << unused;
+        if self.signed != 0 { (high as i64 >> unused) as u64 } else { high >> unused }
+    }
+}
+
+/// How to get one value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Operand {
+    pub constant: u64,
+    /// See [`source`].
+    pub source: u8,
+    /// See [`reg`].
+    pub base: u8,
+    pub index: u8,
+    pub scale: u8,
+    /// Read when the call returns, not when it is entered.
+    pub at_exit: u8,
+    pub padding: [u8; 3],
+    pub steps: [Step; MAX_STEPS],
+}
+
+impl Operand {
+    #[inline(always)]
+    pub fn is_time(&self) -> bool {
+        self.source == source::LATENCY || self.source == source::STUCK
+    }
+}
+
+/// One comparison, `operand & mask` against `literal`, and where each outcome leads: to a later term, [`ACCEPT`] or
+/// [`REJECT`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Term {
+    pub operand: Operand,
+    pub mask: u64,
+    pub literal: u64,
+    /// See [`test`](mod@test).
+    pub test: u8,
+    pub on_true: u8,
+    pub on_false: u8,
+    pub padding: [u8; 5],
+}
+
+impl Term {
+    #[inline(always)]
+    pub fn compare(&self, value: u64) -> bool {
+        let bias = u64::from(self.test & test::SIGNED != 0) << 63;
+        let (value, literal) = ((value & self.mask) ^ bias, self.literal ^ bias);
+        let relation = if value < literal {
+            test::LESS
+        } else if value == literal {
+            test::EQUAL
+        } else {
+            test::GREATER
+        };
+        self.test & relation != 0
+    }
+
+    #[inline(always)]
+    pub fn compare_string(&self, matches: bool) -> bool {
+        self.test & if matches { test::EQUAL } else { test::LESS } != 0
+    }
+}
+
+/// Values of [`Rule::action`]: what happens when the condition holds.
+pub mod action {
+    pub const FIRE: u8 = 0;
+    /// The first event of a span.
+    pub const OPEN: u8 = 1;
+    /// The second event of a span. Its time terms measure the span.
+    pub const CLOSE: u8 = 2;
+}
+
+/// Bits of [`Rule::flags`].
+pub mod flag {
+    /// The event happens when the call returns, because the condition needs `ret` or the call's own duration.
+    pub const AT_EXIT: u16 = 1 << 0;
+    /// Calls are paired by goroutine and depth, since Go moves its stacks.
+    pub const GO: u16 = 1 << 1;
+    /// The function can leave by a jump, so its callers' return sites need probes.
+    pub const JUMPS: u16 = 1 << 2;
+    /// The function can jump back to its entry probe, and has [`crate::probe::role::REPEAT`] probes.
+    pub const REPEATS: u16 = 1 << 3;
+    /// A span is paired by [`super::Rule::key`], not by thread.
+    pub const BY_VALUE: u16 = 1 << 4;
+    /// Some term of this rule, or of the rule that closes its span, is `stuck`.
+    pub const STUCK: u16 = 1 << 5;
+    /// Some term reads an argument or anything else at entry.
+    pub const READS_AT_ENTRY: u16 = 1 << 6;
+
+    /// Set by the agent: exits are armed only when a call is overdue.
+    pub const LAZY: u16 = 1 << 8;
+    /// Set by the agent: only probes attached to a single process count.
+    pub const NARROWED: u16 = 1 << 9;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Rule {
+    /// No call or span shorter than this many nanoseconds can fire the trigger. Zero if any can.
+    pub threshold: u64,
+    /// See [`flag`].
+    pub flags: u16,
+    /// Which trigger this rule belongs to.
+    pub trigger: u8,
+    /// See [`action`].
+    pub action: u8,
+    /// How many terms are in use. With none, the condition holds.
+    pub len: u8,
+    pub padding: [u8; 3],
+    pub key: Operand,
+    pub terms: [Term; MAX_TERMS],
+}
+
+/// What is known of each term, a bit for each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Facts {
+    pub known_true: u16,
+    pub known_false: u16,
+}
+
+impl Facts {
+    #[inline(always)]
+    pub fn learn(&mut self, term: usize, holds: bool) {
+        let bit = 1 << (term % MAX_TERMS);
+        self.known_true = self.known_true & !bit | if holds { bit } else { 0 };
+        self.known_false = self.known_false & !bit | if holds { 0 } else { bit };
+    }
+
+    #[inline(always)]
+    pub fn knows(&self, term: usize) -> bool {
+        (self.known_true | self.known_false) >> (term % MAX_TERMS) & 1 != 0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Holds,
+    Fails,
+    /// It depends on a value that is not known.
+    Unknown,
+}
+
+impl Rule {
+    #[inline(always)]
+    pub fn has(&self, flag: u16) -> bool {
+        self.flags & flag != 0
+    }
+
+    /// Follows every path through the terms that the facts leave open. The loop's body has no branch, which keeps the
+    /// kernel's verifier from trying each combination.
+    #[inline(always)]
+    pub fn verdict(&self, facts: Facts) -> Verdict {
+        if self.len == 0 {
+            return Verdict::Holds;
+        }
+        let (may_hold, may_fail) = (u32::from(!facts.known_false), u32::from(!facts.known_true));
+        let mut reached = 1u32;
+        for (index, term) in self.terms.iter().enumerate() {
+            if index >= usize::from(self.len) {
+                break;
+            }
+            reached |= ((reached & may_hold) >> index & 1) << (term.on_true & 31)
+                | ((reached & may_fail) >> index & 1) << (term.on_false & 31);
+        }
+        match reached >> ACCEPT {
+            1 => Verdict::Holds,
+            2 => Verdict::Fails,
+            _ => Verdict::Unknown,
+        }
+    }
+}
