@@ -1,0 +1,162 @@
+//! Decoded code: blocks linked to their successors, and single instructions.
+
+use rustc_hash::FxHashMap;
+
+use crate::insn::{self, Flow, Insn};
+use crate::{Code, Tag};
+
+/// Instructions in a block. This also ends one that jumps in a circle.
+const LONGEST: u16 = 128;
+const RECENT_BITS: u32 = 12;
+
+/// How a block ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Exit {
+    /// Goes to `next[taken]`.
+    Conditional,
+    /// The same, and is reported if taken.
+    ConditionalOut,
+    /// Goes to `next[1]` and returns to `next[0]`.
+    Call,
+    /// Returns to `next[0]`.
+    IndirectCall,
+    Return,
+    IndirectJump,
+    /// Goes to `next[1]`, in another function.
+    JumpOut,
+    /// Goes to `next[0]` with nothing to report.
+    Continues,
+    /// Has to be walked one instruction at a time.
+    Rare,
+    /// Only `start` is known.
+    Undecoded,
+}
+
+/// The instructions from `start` to the first branch that needs the trace or is reported. They need not be contiguous,
+/// since other jumps are followed.
+#[derive(Clone, Copy)]
+#[repr(align(32))]
+pub(crate) struct Block {
+    pub start: u64,
+    /// The address and the length of the last instruction.
+    pub branch: u64,
+    pub len: u8,
+    pub exit: Exit,
+    pub instructions: u16,
+    pub next: [u32; 2],
+    pub tag: Tag,
+}
+
+/// What has been decoded in one address space, for any number of buffers.
+///
+/// New mappings need no care. [`clear`](Self::clear) the cache when code that may have run is replaced.
+#[derive(Clone, Default)]
+pub struct Cache {
+    pub(crate) blocks: Vec<Block>,
+    by_start: FxHashMap<u64, u32>,
+    /// Guesses at `by_start`, which are cheaper to check than it is to search.
+    recent: Vec<u32>,
+    insns: FxHashMap<(u64, u8), Insn>,
+}
+
+impl Cache {
+    /// Forgets everything.
+    pub fn clear(&mut self) {
+        *self = Self::default();
+    }
+
+    pub(crate) fn insn(&mut self, code: &mut dyn Code, address: u64, bitness: u8) -> Option<Insn> {
+        if let Some(&insn) = self.insns.get(&(address, bitness)) {
+            return Some(insn);
+        }
+        let (insn, _) = insn::scan(code, address, bitness, 1)?;
+        self.insns.insert((address, bitness), insn);
+        Some(insn)
+    }
+
+    pub(crate) fn tag(&mut self, code: &mut dyn Code, address: u64) -> Tag {
+        match self.find(code, address) {
+            Some(index) => self.blocks[index as usize].tag,
+            None => code.tag(address),
+        }
+    }
+
+    /// The decoded block of 64-bit code that starts at `address`, if there is code.
+    #[inline]
+    pub(crate) fn find(&mut self, code: &mut dyn Code, address: u64) -> Option<u32> {
+        let slot = ((address ^ address >> RECENT_BITS) & ((1 << RECENT_BITS) - 1)) as usize;
+        match self.recent.get(slot) {
+            Some(&index) if self.blocks[index as usize].start == address => Some(index),
+            _ => self.search(code, address, slot),
+        }
+    }
+
+    /// `guess`, if it is the decoded block that starts at `address`.
+    #[inline]
+    pub(crate) fn confirm(&self, guess: u32, address: u64) -> Option<u32> {
+        let block = self.blocks.get(guess as usize)?;
+        (block.start == address && block.exit != Exit::Undecoded).then_some(guess)
+    }
+
+    /// Decodes a block if it has not been, and says whether there was code for it.
+    #[inline]
+    pub(crate) fn is_decoded(&mut self, code: &mut dyn Code, index: u32) -> bool {
+        self.blocks[index as usize].exit != Exit::Undecoded || self.decode(code, index)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, code: &mut dyn Code, address: u64, slot: usize) -> Option<u32> {
+        let index = match self.by_start.get(&address) {
+            Some(&index) => index,
+            None if code.bytes(address).is_empty() => return None,
+            None => self.link(address),
+        };
+        if !self.is_decoded(code, index) {
+            return None;
+        }
+        // Every guess must be a decoded block.
+        self.recent.resize(1 << RECENT_BITS, index);
+        self.recent[slot] = index;
+        Some(index)
+    }
+
+    /// The block that starts at `start`, decoded or not.
+    fn link(&mut self, start: u64) -> u32 {
+        *self.by_start.entry(start).or_insert_with(|| {
+            let exit = Exit::Undecoded;
+            self.blocks.push(Block { start, branch: start, len: 0, exit, instructions: 0, next: [0; 2], tag: 0 });
+            (self.blocks.len() - 1) as u32
+        })
+    }
+
+    /// Fills in an undecoded block, and says whether there was code for it.
+    #[cold]
+    pub(crate) fn decode(&mut self, code: &mut dyn Code, index: u32) -> bool {
+        let start = self.blocks[index as usize].start;
+        let Some((mut last, mut instructions)) = insn::scan(code, start, 64, LONGEST) else { return false };
+        while last.flow == Flow::Jump
+            && !last.leaves
+            && instructions < LONGEST
+            && let Some((insn, count)) = insn::scan(code, last.target, 64, LONGEST - instructions)
+        {
+            (last, instructions) = (insn, instructions + count);
+        }
+        let (exit, next) = match last.flow {
+            Flow::Conditional if last.leaves => (Exit::ConditionalOut, [Some(last.next()), Some(last.target)]),
+            Flow::Conditional => (Exit::Conditional, [Some(last.next()), Some(last.target)]),
+            Flow::Call => (Exit::Call, [Some(last.next()), Some(last.target)]),
+            Flow::IndirectCall => (Exit::IndirectCall, [Some(last.next()), None]),
+            Flow::Return => (Exit::Return, [None, None]),
+            Flow::IndirectJump => (Exit::IndirectJump, [None, None]),
+            Flow::Jump if last.leaves => (Exit::JumpOut, [None, Some(last.target)]),
+            Flow::Jump => (Exit::Continues, [Some(last.target), None]),
+            Flow::Plain | Flow::WideNop => (Exit::Continues, [Some(last.next()), None]),
+            Flow::LoadCr3 | Flow::Syscall | Flow::VmEntry | Flow::Far => (Exit::Rare, [None, None]),
+        };
+        let next = next.map(|address| address.map_or(0, |address| self.link(address)));
+        let tag = code.tag(start);
+        self.blocks[index as usize] =
+            Block { start, branch: last.address, len: last.len, exit, instructions, next, tag };
+        true
+    }
+}

@@ -1,0 +1,163 @@
+//! Timing packets to TSC ticks.
+//!
+//! TSC and MTC packets give exact times, called anchors. CYC packets count core cycles since, at a rate that comes from
+//! the CBR packet at first and is then measured between anchors.
+
+use crate::Config;
+
+/// Fractional bits in a rate.
+const FRACTION: u32 = 20;
+
+/// What is known of the crystal counter.
+#[derive(Clone, Copy)]
+enum Crystal {
+    Unknown,
+    /// A TSC has come. An MTC means nothing until the TMA ties the two counters together.
+    AwaitingTma,
+    /// The counter's low 16 bits.
+    Tma(u64),
+    /// The counter's bits up to the top one of an MTC.
+    Mtc(u64),
+}
+
+#[derive(Clone)]
+pub(crate) struct Clock {
+    mtc_period: u32,
+    tsc_ratio: (u32, u32),
+    max_nonturbo_ratio: u8,
+    reference_tsc: u64,
+    recalibrate_after_overflow: bool,
+
+    /// The best estimate, which the next anchor may correct downwards.
+    pub now: u64,
+    anchor: u64,
+    /// The fraction of a tick that `anchor` lacks, times the ratio's denominator.
+    remainder: u64,
+    crystal: Crystal,
+    /// Ticks per cycle; 0 if unknown.
+    rate: u64,
+    /// Cycles so far, and their value at the last anchor.
+    cycles: u64,
+    cycles_at_anchor: u64,
+    /// Ticks in whole MTC periods since the last CYC, which the next one counts again.
+    counted: u64,
+    /// The time and the cycles at the MTC and at the TSC from which the rate is being measured.
+    mtc_mark: Option<(u64, u64)>,
+    tsc_mark: Option<(u64, u64)>,
+}
+
+impl Clock {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            mtc_period: u32::from(config.mtc_period & 15),
+            tsc_ratio: config.tsc_ratio,
+            max_nonturbo_ratio: config.max_nonturbo_ratio,
+            reference_tsc: config.reference_tsc,
+            recalibrate_after_overflow: config.recalibrate_after_overflow,
+            now: 0,
+            anchor: 0,
+            remainder: 0,
+            crystal: Crystal::Unknown,
+            rate: 0,
+            cycles: 0,
+            cycles_at_anchor: 0,
+            counted: 0,
+            mtc_mark: None,
+            tsc_mark: None,
+        }
+    }
+
+    /// The value nearest to the reference that has these low 56 bits.
+    pub fn widen(&self, tsc: u64) -> u64 {
+        let distance = (tsc.wrapping_sub(self.reference_tsc) << 8) as i64 >> 8;
+        self.reference_tsc.checked_add_signed(distance).unwrap_or(tsc)
+    }
+
+    /// Cycles may be lost just before a PSB (erratum SKL168), so no measurement between MTCs spans one.
+    pub fn psb(&mut self) {
+        self.mtc_mark = None;
+    }
+
+    /// A TSC outside PSB+ follows a time in which cycles were not counted.
+    pub fn tsc(&mut self, tsc: u64, in_psb: bool) {
+        self.set_anchor(self.widen(tsc));
+        if in_psb && !matches!(self.crystal, Crystal::Mtc(_)) {
+            self.measure(self.tsc_mark);
+        }
+        self.tsc_mark = Some((self.anchor, self.cycles));
+        self.mtc_mark = None;
+        self.crystal = Crystal::AwaitingTma;
+        self.remainder = 0;
+        self.counted = 0;
+    }
+
+    pub fn tma(&mut self, ctc: u16, fast: u16) {
+        if let Crystal::AwaitingTma = self.crystal {
+            self.anchor = self.anchor.saturating_sub(fast.into());
+            self.crystal = Crystal::Tma(ctc.into());
+        }
+    }
+
+    pub fn mtc(&mut self, payload: u8) {
+        let (numerator, denominator) = (u64::from(self.tsc_ratio.0), u64::from(self.tsc_ratio.1));
+        if numerator == 0 || denominator == 0 {
+            return;
+        }
+        let ctc = u64::from(payload) << self.mtc_period;
+        let mask = (256 << self.mtc_period) - 1;
+        let elapsed = match self.crystal {
+            Crystal::AwaitingTma => return,
+            Crystal::Unknown => 0,
+            Crystal::Tma(last) => ctc.wrapping_sub(last) & mask & 0xffff,
+            Crystal::Mtc(last) => (ctc.wrapping_sub(last + 1) & mask) + 1,
+        };
+        let scaled = elapsed * numerator + self.remainder;
+        let ticks = scaled / denominator;
+        self.remainder = scaled % denominator;
+
+        let idle = matches!(self.crystal, Crystal::Mtc(_)) && self.cycles == self.cycles_at_anchor;
+        self.counted = if idle { self.counted.saturating_add(ticks) } else { 0 };
+        self.crystal = Crystal::Mtc(ctc);
+        self.set_anchor(self.anchor.saturating_add(ticks));
+        if self.mtc_mark.is_none() || self.measure(self.mtc_mark) {
+            self.mtc_mark = Some((self.anchor, self.cycles));
+        }
+    }
+
+    #[inline]
+    pub fn cyc(&mut self, cycles: u64) {
+        self.cycles = self.cycles.wrapping_add(cycles);
+        let ticks = cycles.saturating_mul(self.rate).saturating_add(1 << (FRACTION - 1)) >> FRACTION;
+        self.now = self.now.saturating_add(ticks.saturating_sub(self.counted));
+        self.counted = 0;
+    }
+
+    /// A CBR outside PSB+ announces a change, which voids what has been measured.
+    pub fn cbr(&mut self, ratio: u8, in_psb: bool) {
+        let nominal = (u64::from(self.max_nonturbo_ratio) << FRACTION).checked_div(ratio.into()).unwrap_or(0);
+        if nominal != 0 || !in_psb {
+            self.rate = nominal;
+        }
+        if !in_psb {
+            (self.mtc_mark, self.tsc_mark) = (None, None);
+        }
+    }
+
+    pub fn overflow(&mut self) {
+        (self.mtc_mark, self.tsc_mark) = (None, None);
+        if self.recalibrate_after_overflow {
+            self.rate = 0;
+        }
+    }
+
+    fn set_anchor(&mut self, time: u64) {
+        (self.anchor, self.now, self.cycles_at_anchor) = (time, time, self.cycles);
+    }
+
+    /// Takes the rate from the stretch between `mark` and the anchor, if it had any cycles.
+    fn measure(&mut self, mark: Option<(u64, u64)>) -> bool {
+        let Some((time, cycles)) = mark.filter(|&(_, cycles)| cycles != self.cycles) else { return false };
+        self.rate = self.anchor.saturating_sub(time).saturating_mul(1 << FRACTION) / self.cycles.wrapping_sub(cycles);
+        true
+    }
+}

@@ -1,0 +1,134 @@
+//! What the decoder reports.
+
+use std::fmt;
+
+use crate::Tag;
+
+/// Something that happened in the traced flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// What happened.
+    pub kind: Kind,
+    /// TSC ticks, never decreasing within a buffer. A direct call or jump sends no packet, so it has the time of the
+    /// last branch that did.
+    pub time: u64,
+    /// The branch instruction, or else the next instruction that would have run. 0 if unknown.
+    pub from: u64,
+    /// Where execution goes on. Equal to `from` if the event is no branch.
+    pub to: u64,
+    /// [`Code::tag`](crate::Code::tag) of `to`. 0 for `Stop`, `Gap`, `Frequency` and `Instruction`.
+    pub tag: Tag,
+    /// How many instructions this decoder has walked, a branch's own included.
+    pub instructions: u64,
+}
+
+/// The kinds of [`Event`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A near call. A call to the next instruction, which only reads the instruction pointer, is not reported.
+    Call {
+        /// The address after the call instruction.
+        return_address: u64,
+    },
+    /// A near return. One that goes through a return probe's trampoline is reported once, with its real target.
+    Return,
+    /// Any indirect jump, or a taken direct or conditional jump that leaves its function.
+    Jump {
+        /// The target came from a register or from memory.
+        indirect: bool,
+    },
+    /// Tracing started at `to`, or decoding did, at the beginning of the buffer or after a gap.
+    Start(Resume),
+    /// Tracing stopped at `from`.
+    Stop(Cause),
+    /// User code at `from` entered the traced kernel at `to`. This opens the kernel's run.
+    KernelEntry(Cause),
+    /// The traced kernel returned to user code at `to`. This opens the user run.
+    KernelExit(Resume),
+    /// An interrupt, fault or transaction abort that stays in the kernel, or stays in user code.
+    Interrupt,
+    /// A far branch that stays in the kernel, or stays in user code: mostly the `iret` that ends an `Interrupt`.
+    Far,
+    /// A transaction began or ended. An abort undoes everything since the beginning, and is followed by the
+    /// `Interrupt`, `KernelEntry` or `Stop` that leads to its handler.
+    Tsx(Tsx),
+    /// The core's clock changed.
+    Frequency {
+        /// The new multiple of the bus clock, which is 100 MHz.
+        ratio: u8,
+    },
+    /// The flow is unknown from here to the next `Start`.
+    Gap(Gap),
+    /// The instruction at `from` ran. Only from [`Decoder::run_instructions`](crate::Decoder::run_instructions), and
+    /// before the instruction's other events.
+    Instruction {
+        /// Its length in bytes.
+        len: u8,
+    },
+}
+
+/// Why the flow left the code that it was in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The system call instruction at `from` ran.
+    Syscall,
+    /// An interrupt, fault or breakpoint came before the instruction at `from`, or the recording was switched off.
+    Interrupt,
+    /// A branch to `to` left the address filters. A call, return or jump has been reported just before.
+    Filter,
+    /// The buffer ends with tracing on.
+    End,
+    /// Another instruction, such as `iret`, left what is traced; or tracing stopped inside a gap.
+    Other,
+}
+
+/// How the address where a thread goes on relates to the one where it stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resume {
+    /// Nothing is known: the thread is new, in the kernel, after a gap or back inside the address filters.
+    Unknown,
+    /// It goes on where it stopped, or repeats its system call.
+    Continued,
+    /// The kernel was handling a uprobe. The thread goes on where it stopped: if the kernel carried out the probed
+    /// instruction, `to` is that instruction and its event follows. One hit can stop the trace twice.
+    Probe,
+    /// The kernel sent it somewhere else: to a signal handler, or into a new program.
+    Diverted,
+    /// A system call (`sigreturn`) brought it back to where it was before it was `Diverted`.
+    Restored,
+}
+
+/// A step in a transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tsx {
+    /// What follows is speculative.
+    Begin,
+    /// It took effect.
+    Commit,
+    /// It did not.
+    Abort,
+}
+
+/// Why a stretch of the flow is unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gap {
+    /// The CPU dropped packets.
+    Overflow,
+    /// There is no code at `from`, or none that is an instruction.
+    NoCode,
+    /// The trace does not match the code at `from`.
+    Mismatch,
+    /// The buffer holds bytes that are no packet.
+    BadPacket,
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Overflow => "overflow",
+            Self::NoCode => "no code at address",
+            Self::Mismatch => "trace does not match code",
+            Self::BadPacket => "bad packet",
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! Finding the next run while tracing is off or the flow is lost.
+
+use super::{Opening, State};
+use crate::cue::{CueKind, LOOKAHEAD};
+use crate::{Cause, Gap, Kind};
+
+impl State<'_> {
+    /// How the next run begins, with `time` and `ip` set for it.
+    pub fn seek(&mut self) -> Option<Opening> {
+        self.cues.top_up();
+        if self.opening == Some(Opening::Continue) && self.cues.peek(0).kind == CueKind::Cut {
+            return None;
+        }
+        while self.opening.is_none() {
+            self.cues.top_up();
+            let cue = self.cues.peek(0);
+            self.time = cue.time;
+            match cue.kind {
+                CueKind::End | CueKind::Cut | CueKind::More => return None,
+                // The run itself takes these.
+                CueKind::Interrupt | CueKind::Tsx(_) => {
+                    self.open_at(cue, Opening::Found { quiet: false });
+                    break;
+                }
+                CueKind::Tnt | CueKind::Tip if self.lost.is_none() => {
+                    self.report_gap(Gap::Mismatch);
+                    break;
+                }
+                CueKind::Start => self.open_at(cue, Opening::Start),
+                CueKind::Tip if self.can_resume_at_tip() => self.open_at(cue, Opening::Found { quiet: true }),
+                CueKind::Passes if !self.is_off_after_all() => {
+                    self.open_at(cue, Opening::Found { quiet: self.lost == Some(Gap::NoCode) });
+                }
+                CueKind::Psb | CueKind::PsbOff => {
+                    self.pass_psb();
+                    if cue.kind == CueKind::Psb && !self.is_off_after_all() {
+                        self.open_at(cue, Opening::Found { quiet: false });
+                    }
+                }
+                // After an overflow, tracing may have been off already (erratum APL11).
+                CueKind::Stop if self.lost.is_some_and(|gap| gap != Gap::Overflow) => {
+                    (self.lost, self.opening) = (None, Some(Opening::Only(Kind::Stop(Cause::Other))));
+                }
+                CueKind::Lost(gap) => self.report_gap(gap),
+                CueKind::Frequency(ratio) => self.unreported[0] = Some(Kind::Frequency { ratio }),
+                CueKind::TsxUnseen(step) => self.unreported[1] = Some(Kind::Tsx(step)),
+                _ => {}
+            }
+            self.cues.take();
+        }
+        self.opening
+    }
+
+    fn report_gap(&mut self, gap: Gap) {
+        self.lose(gap);
+        self.opening = Some(Opening::Only(Kind::Gap(gap)));
+    }
+
+    /// If TIPs are deferred, outcomes that were skipped before one may belong after it.
+    pub(super) fn can_resume_at_tip(&self) -> bool {
+        !(self.errata.defers_tips || self.deferred)
+    }
+
+    /// Whether the address in the next cue came with tracing off (errata BDM70 and APL12).
+    fn is_off_after_all(&self) -> bool {
+        let mut later = (1..LOOKAHEAD).map(|ahead| self.cues.peek(ahead).kind);
+        let next = later.find(|kind| !matches!(kind, CueKind::Paging | CueKind::Frequency(_) | CueKind::TsxUnseen(_)));
+        matches!(next, Some(CueKind::Start | CueKind::PsbOff))
+    }
+}

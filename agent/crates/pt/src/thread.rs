@@ -1,0 +1,81 @@
+//! What has to be remembered about a thread from one stop of tracing to the next start.
+
+/// The size of a slot in the `[uprobes]` page. The first holds the return trampoline.
+const SLOT: u64 = 128;
+const PAGE: u64 = 4096;
+/// How many nested signal handlers are remembered.
+const SUSPENDED: usize = 4;
+
+/// Where a thread stopped, and how far it is through a uprobe or a signal handler.
+///
+/// Keep one for each thread, and give it to that thread's runs, on whichever CPU, in order of time. Replace it with the
+/// default after an exec, or when the thread may have run unseen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Thread {
+    pub(crate) place: Place,
+    /// Where signals came, the latest first.
+    pub(crate) suspended: [Place; SUSPENDED],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub stop: Option<Stop>,
+    pub detour: Option<Detour>,
+}
+
+/// How user code was left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stop {
+    Interrupt { at: u64 },
+    Syscall { at: u64, next: u64 },
+}
+
+/// Code of the kernel's that runs in user space for a probe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Detour {
+    /// A copy of the instruction at `probe` is being stepped at `slot`.
+    Slot { slot: u64, probe: u64 },
+    /// The `ret` at `at` went to a return probe's trampoline.
+    Return { at: u64 },
+    /// The nop at `at` has been turned into a call to a trampoline.
+    Nop { at: u64, next: u64 },
+}
+
+impl Thread {
+    pub(crate) fn suspend(&mut self, place: Place) {
+        self.suspended.rotate_right(1);
+        self.suspended[0] = place;
+    }
+
+    /// Forgets the suspended place at `index` and those after it in time.
+    pub(crate) fn restore(&mut self, index: usize) {
+        self.suspended[..=index].fill(Place::default());
+        self.suspended.rotate_left(index + 1);
+    }
+}
+
+impl Place {
+    pub fn in_trampoline(&self) -> bool {
+        matches!(self.detour, Some(Detour::Return { .. } | Detour::Nop { .. }))
+    }
+
+    /// The address in the probed code that `address` stands for. A stepped `loop` can end a short jump from its slot.
+    pub fn original(&self, address: u64) -> u64 {
+        match self.detour {
+            Some(Detour::Slot { slot, probe }) if address.abs_diff(slot) <= SLOT + 1 => {
+                address.wrapping_sub(slot).wrapping_add(probe)
+            }
+            _ => address,
+        }
+    }
+}
+
+/// Whether `address`, in a uprobe page, begins a slot for stepping.
+pub(crate) fn is_slot(address: u64) -> bool {
+    address.is_multiple_of(SLOT) && !is_trampoline(address)
+}
+
+/// Whether `address`, in a uprobe page, begins the trampoline.
+pub(crate) fn is_trampoline(address: u64) -> bool {
+    address.is_multiple_of(PAGE)
+}
