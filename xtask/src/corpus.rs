@@ -1,0 +1,22 @@
+//! Intel PT recordings of real programs. They hold copies of Debian's binaries, so they stay in the cache.
+
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use crate::cache;
+use crate::vm::{Image, Job, Machine};
+use crate::workspace::Workspace;
+
+/// The directory of the recordings, `NAME.data`, and of their binaries by build id, `.debug`.
+pub fn ensure(workspace: &Workspace) -> Result<PathBuf> {
+    let script = workspace.path("tests/vpt/guest/corpus.sh");
+    let plugin = cache::contents(&workspace.path("tests/vpt/plugin/src"))?;
+    cache::ensure("corpus", (cache::contents(&script)?, plugin, Image::ensure(workspace)?.root()), |entry| {
+        let job = Job { command: vec!["bash".into(), script.into()], directory: entry.into(), environment: Vec::new() };
+        let status = Machine { timeout: 1800, ..Machine::DEFAULT }.run(workspace, &job, &mut io::stderr())?;
+        ensure!(status == 0, "recording failed with status {status}");
+        Ok(())
+    })
+}

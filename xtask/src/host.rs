@@ -1,0 +1,67 @@
+//! The machine that xtask runs on: its privileges and its Debian packages.
+
+use std::os::unix::fs::MetadataExt;
+use std::process::{Command, Stdio};
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::cache;
+
+/// What the tasks need from the distribution, each with the program that shows it to be present
+/// when it came from elsewhere.
+const PACKAGES: &[(&str, Option<&str>)] = &[
+    ("cppcheck", Some("cppcheck")),
+    ("debian-archive-keyring", None),
+    ("debootstrap", None),
+    ("g++", Some("g++")),
+    ("golang-go", Some("go")),
+    ("libipt-dev", None),
+    ("lld", Some("ld.lld")),
+    ("nodejs", Some("node")),
+    ("npm", Some("npm")),
+    ("python3-pip", Some("pip3")),
+    ("redis-server", Some("redis-server")),
+    ("redis-tools", Some("redis-cli")),
+    ("shellcheck", Some("shellcheck")),
+    ("systemtap-sdt-dev", None),
+];
+
+pub fn has_program(name: &str) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|directory| directory.join(name).is_file())
+}
+
+/// `env`, run as root: add variables as `NAME=VALUE` arguments, then the command.
+pub fn as_root(sh: &Shell) -> Result<Cmd<'_>> {
+    Ok(if fs::metadata("/proc/self")?.uid() == 0 { cmd!(sh, "env") } else { cmd!(sh, "sudo env") })
+}
+
+/// Runs a set-up step, keeping its output off standard output, which belongs to the task.
+pub fn set_up(step: Cmd) -> Result<()> {
+    let shown = step.to_string();
+    let status = Command::from(step).stdin(Stdio::null()).stdout(io::stderr()).status();
+    let status = status.with_context(|| format!("cannot run `{shown}`"))?;
+    ensure!(status.success(), "`{shown}` failed ({status})");
+    Ok(())
+}
+
+/// Installs those of [`PACKAGES`] that are missing.
+pub fn install_packages(sh: &Shell) -> Result<()> {
+    let _one_at_a_time = cache::lock("apt")?;
+    let wanted = PACKAGES.iter().filter(|(_, program)| !program.is_some_and(has_program)).map(|&(package, _)| package);
+    if !has_program("apt-get") {
+        let wanted = wanted.collect::<Vec<_>>().join(" ");
+        eprintln!("This system has no apt. If a step fails, install its equivalents of Debian's: {wanted}");
+        return Ok(());
+    }
+    let format = "${Package} ${db:Status-Status}\n";
+    let known = cmd!(sh, "dpkg-query --show --showformat={format}").read()?;
+    let installed: Vec<_> = known.lines().filter_map(|line| line.strip_suffix(" installed")).collect();
+    let missing: Vec<_> = wanted.filter(|package| !installed.contains(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("Installing {}", missing.join(" "));
+    set_up(as_root(sh)?.args(["bash", "xtask/apt-install.sh"]).args(missing))
+}

@@ -1,0 +1,152 @@
+//! Runs a command in a QEMU guest that has an emulated Intel PT unit.
+//!
+//! Host and guest talk through files in a control directory: see tests/vpt/guest/job.sh.
+
+mod image;
+mod qemu;
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+
+pub use self::image::{Image, Kernel};
+use crate::cache::Scratch;
+use crate::workspace::Workspace;
+
+/// The control directory, as the guest sees it.
+const GUEST_CONTROL: &str = "/run/vpt";
+const POLL: Duration = Duration::from_millis(20);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    machine: Machine,
+    /// The program to run, and its arguments
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub struct Machine {
+    #[arg(long, value_enum, default_value_t = Self::DEFAULT.kernel)]
+    pub kernel: Kernel,
+    /// Options of the PT unit, separated by commas (see tests/vpt/README.md)
+    #[arg(long, value_name = "OPTIONS")]
+    pub vpt: Option<String>,
+    /// Log every traced call and return to the files $TEST_TRUTH.<cpu>
+    #[arg(long)]
+    pub truth: bool,
+    /// The number of CPUs
+    #[arg(long, value_name = "N", default_value_t = Self::DEFAULT.smp, value_parser = clap::value_parser!(u8).range(1..))]
+    pub smp: u8,
+    /// Stop the guest and fail after this many seconds
+    #[arg(long, value_name = "S", default_value_t = Self::DEFAULT.timeout)]
+    pub timeout: u32,
+}
+
+/// What a guest runs.
+pub struct Job {
+    pub command: Vec<OsString>,
+    /// The working directory, which is shared with the guest.
+    pub directory: PathBuf,
+    /// `NAME=VALUE`, in addition to what the guest inherits.
+    pub environment: Vec<OsString>,
+}
+
+pub fn run(workspace: &Workspace, args: Args) -> Result<u8> {
+    let job = Job { command: args.command, directory: env::current_dir()?, environment: Vec::new() };
+    args.machine.run(workspace, &job, &mut io::stdout())
+}
+
+/// The `NAME=VALUE` pairs that are passed on to a guest, and through sudo.
+pub fn inherited_environment() -> impl Iterator<Item = OsString> {
+    env::vars_os()
+        .filter(|(name, _)| name == "CI" || name == "RUST_BACKTRACE" || name.as_bytes().starts_with(b"TEST_"))
+        .map(|(name, value)| [name, value].join("=".as_ref()))
+}
+
+impl Machine {
+    pub const DEFAULT: Self = Self { kernel: Kernel::V6_12, vpt: None, truth: false, smp: 2, timeout: 600 };
+
+    /// Boots, runs `job` as root while copying its standard output to `output`, and returns its exit status.
+    pub fn run(&self, workspace: &Workspace, job: &Job, output: &mut dyn Write) -> Result<u8> {
+        let scratch = Scratch::new()?;
+        let control = scratch.path();
+        let shares = outermost([&workspace.root, &workspace.target, &job.directory]);
+        ensure!(shares != [Path::new("/")], "the guest cannot share /: run this from another directory");
+
+        for script in ["boot.sh", "job.sh"] {
+            fs::copy(workspace.path("tests/vpt/guest").join(script), control.join(script))?;
+        }
+        let mut environment: Vec<_> = inherited_environment().chain(job.environment.iter().cloned()).collect();
+        environment.extend(self.truth.then(|| format!("TEST_TRUTH={GUEST_CONTROL}/truth").into()));
+        write_list(&control.join("environment"), &environment)?;
+        write_list(&control.join("shares"), &shares)?;
+        write_list(&control.join("directory"), &[&job.directory])?;
+        write_list(&control.join("command"), &job.command)?;
+        let mut stdout = File::create_new(control.join("stdout"))?;
+        let mut stderr = File::create_new(control.join("stderr"))?;
+
+        let mut qemu = qemu::command(workspace, self, control, &shares)?;
+        let mut qemu = Running(qemu.stdin(Stdio::null()).spawn().context("cannot start QEMU through setpriv")?);
+        let deadline = Instant::now() + Duration::from_secs(self.timeout.into());
+        let ended = loop {
+            let ended = qemu.0.try_wait()?;
+            io::copy(&mut stderr, &mut io::stderr())?;
+            io::copy(&mut stdout, output)?;
+            output.flush()?;
+            if ended.is_some() || Instant::now() > deadline {
+                break ended;
+            }
+            thread::sleep(POLL);
+        };
+
+        let console = fs::read(control.join("console")).unwrap_or_default();
+        for line in String::from_utf8_lossy(&console).lines().filter(|line| !line.ends_with("reboot: Power down")) {
+            eprintln!("console: {line}");
+        }
+        let Some(ended) = ended else { bail!("the guest was stopped after its time limit of {} s", self.timeout) };
+        let status = fs::read_to_string(control.join("status"));
+        Ok(status.with_context(|| format!("QEMU ended ({ended}) before the command did"))?.trim().parse()?)
+    }
+}
+
+/// A process that ends when this is dropped.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// Drops the directories that lie inside another.
+fn outermost<const N: usize>(mut directories: [&PathBuf; N]) -> Vec<PathBuf> {
+    directories.sort();
+    let mut directories = directories.map(PathBuf::clone).to_vec();
+    directories.dedup_by(|inner, outer| inner.starts_with(outer));
+    directories
+}
+
+/// Ends each item with a NUL, which needs no quoting.
+fn write_list(path: &Path, items: &[impl AsRef<std::ffi::OsStr>]) -> io::Result<()> {
+    fs::write(path, items.iter().flat_map(|item| [item.as_ref().as_bytes(), b"\0"]).collect::<Vec<_>>().concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nested_directories_are_shared_once() {
+        let directories = ["/src/app/target", "/src/app-target", "/src/app", "/src/app"].map(PathBuf::from);
+        assert_eq!(outermost(directories.each_ref()), ["/src/app", "/src/app-target"].map(PathBuf::from));
+    }
+}
