@@ -1,0 +1,24 @@
+//! From a snapshot to a timeline, and from that to a report or an export. See docs/report.md.
+//!
+//! A timeline is never held in memory. Each recorder's data is replayed as nested spans into a sink, which is a call
+//! tree for the report and a writer for an export.
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod explain;
+mod export;
+mod input;
+mod recording;
+mod space;
+mod states;
+mod symbols;
+mod text;
+mod timeline;
+mod tree;
+
+pub use error::Error;
+pub use explain::{Explanation, explain};
+pub use export::{Format, export};
+pub use input::{InputOptions, open};
+pub use text::printable;

@@ -1,0 +1,133 @@
+//! A snapshot, indexed for analysis.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use ptagent_snapshot::{Hit, Manifest, Sched, SiteKind, Snapshot, Stack, StackKind};
+
+use crate::space::AddressSpace;
+use crate::states::States;
+use crate::symbols::{Frame, FrameId, Function, Symbols};
+
+/// An index into [`Recording::threads`].
+pub type ThreadId = usize;
+
+#[derive(Default)]
+pub struct Thread<'a> {
+    pub pid: u32,
+    pub tid: u32,
+    pub name: &'a str,
+    pub space: AddressSpace<'a>,
+    pub states: States,
+    /// In time order.
+    pub stacks: Vec<&'a Stack>,
+}
+
+/// The hit, in the terms of the analysis.
+pub struct Trigger<'a> {
+    pub hit: &'a Hit,
+    pub thread: ThreadId,
+    /// The function, or a frame that stands for any other kind of site.
+    pub frame: FrameId,
+    /// When the call or span ran. There is none for a hit at an instant.
+    pub time: Option<Range<u64>>,
+    /// It is one call of a function on one thread, and so has a place in that thread's stack.
+    pub is_call: bool,
+    pub stack: Option<&'a Stack>,
+}
+
+pub struct Recording<'a> {
+    pub snapshot: &'a Snapshot,
+    pub manifest: &'a Manifest,
+    pub symbols: Symbols<'a>,
+    /// In the order of their tids.
+    pub threads: Vec<Thread<'a>>,
+    pub trigger: Option<Trigger<'a>>,
+    warnings: RefCell<Vec<String>>,
+}
+
+impl<'a> Recording<'a> {
+    pub fn new(snapshot: &'a Snapshot) -> Self {
+        let mut recording = Self {
+            snapshot,
+            manifest: &snapshot.manifest,
+            symbols: Symbols::new(snapshot),
+            threads: threads(snapshot),
+            trigger: None,
+            warnings: RefCell::default(),
+        };
+        recording.trigger = snapshot.manifest.hit.as_ref().and_then(|hit| recording.resolve(hit));
+        recording
+    }
+
+    fn resolve(&self, hit: &'a Hit) -> Option<Trigger<'a>> {
+        let id = self.thread_id(hit.tid)?;
+        let thread = &self.threads[id];
+        let address = hit.site.address.filter(|_| hit.site.kind == SiteKind::Function);
+        let place = address.and_then(|address| thread.space.place(address, hit.time));
+        let frame = match place {
+            Some(place) => self.symbols.name_function(place, &hit.site.name),
+            None => self.symbols.intern(Frame::Site(hit.site.name.as_str().into())),
+        };
+        let hit_stacks = thread.stacks.iter().filter(|stack| stack.kind() == StackKind::Hit);
+        Some(Trigger {
+            hit,
+            thread: id,
+            frame,
+            time: hit.start.map(|start| start..hit.time),
+            is_call: place.is_some() && hit.start_tid.is_none_or(|tid| tid == hit.tid),
+            stack: hit_stacks.min_by_key(|stack| stack.time.abs_diff(hit.time)).copied(),
+        })
+    }
+
+    pub fn thread_id(&self, tid: u32) -> Option<ThreadId> {
+        self.threads.binary_search_by_key(&tid, |thread| thread.tid).ok()
+    }
+
+    /// The trigger and its time, if it timed something on this thread.
+    pub fn timed_on(&self, thread: ThreadId) -> Option<(&Trigger<'a>, Range<u64>)> {
+        let trigger = self.trigger.as_ref().filter(|trigger| trigger.thread == thread)?;
+        Some((trigger, trigger.time.clone()?))
+    }
+
+    pub fn function(&self, thread: ThreadId, address: u64, time: u64) -> Function {
+        self.symbols.function(self.threads[thread].space.place(address, time))
+    }
+
+    pub fn warn(&self, warning: String) {
+        self.warnings.borrow_mut().push(warning);
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        [self.warnings.take(), self.symbols.take_warnings()].concat()
+    }
+}
+
+fn threads(snapshot: &Snapshot) -> Vec<Thread<'_>> {
+    let Snapshot { manifest, records, .. } = snapshot;
+    let mut threads = BTreeMap::<u32, (Thread, Vec<Sched>)>::new();
+    for &record in &records.sched {
+        threads.entry(record.tid).or_default().1.push(record);
+    }
+    for stack in &records.stacks {
+        threads.entry(stack.tid).or_default().0.stacks.push(stack);
+    }
+    for process in &manifest.processes {
+        for listed in &process.threads {
+            let thread = &mut threads.entry(listed.tid).or_default().0;
+            (thread.pid, thread.name) = (process.pid, &listed.name);
+        }
+    }
+    if let Some(hit) = &manifest.hit {
+        threads.entry(hit.tid).or_default().0.pid = hit.pid;
+    }
+    let spaces = AddressSpace::all(manifest);
+    let mut finished = Vec::new();
+    for (tid, (thread, sched)) in threads {
+        let hit = manifest.hit.as_ref().filter(|hit| hit.start_tid.unwrap_or(hit.tid) == tid);
+        let states = States::new(&sched, &manifest.window, hit.and_then(|hit| hit.start));
+        finished.push(Thread { tid, states, space: spaces.get(&thread.pid).copied().unwrap_or_default(), ..thread });
+    }
+    finished
+}

@@ -1,0 +1,73 @@
+//! What a span of a timeline can stand for.
+
+use std::fmt;
+use std::rc::Rc;
+
+use crate::states::State;
+
+/// An interned [`Frame`]. Ids are dense, from zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FrameId(pub u32);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Frame {
+    Function {
+        name: Rc<str>,
+        module: Option<usize>,
+        inlined: bool,
+    },
+    /// A trigger's site that is not a function.
+    Site(Rc<str>),
+    Activity(Activity),
+}
+
+/// Time that is not a function's own instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Activity {
+    /// On a CPU, in a system call, fault or interrupt.
+    Kernel,
+    /// The trace is stopped, and nothing says whether the thread kept its CPU.
+    Untraced,
+    OurProbe,
+    OtherProbe,
+    OffCpu(State),
+    /// On a CPU, with no sample to say where.
+    Unsampled,
+    /// The frames that a truncated stack lacks, or all those of a wait that has no stack.
+    UnknownFrames,
+    /// Beyond what the recording covers.
+    Unrecorded,
+    /// Trace was lost, for this reason.
+    Gap(&'static str),
+}
+
+impl Frame {
+    pub fn activity(&self) -> Option<Activity> {
+        match self {
+            Self::Activity(activity) => Some(*activity),
+            _ => None,
+        }
+    }
+
+    /// Whether its time must be charged to no function.
+    pub fn is_lost(&self) -> bool {
+        matches!(self, Self::Activity(Activity::Gap(_) | Activity::Unrecorded))
+    }
+}
+
+impl fmt::Display for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Function { name, .. } | Self::Site(name) => f.write_str(name),
+            Self::Activity(Activity::Kernel) => f.write_str("[kernel]"),
+            Self::Activity(Activity::Untraced) => f.write_str("[kernel or off CPU]"),
+            Self::Activity(Activity::OurProbe) => f.write_str("[ptagent's probe]"),
+            Self::Activity(Activity::OtherProbe) => f.write_str("[another tracer's probe]"),
+            Self::Activity(Activity::OffCpu(state)) => write!(f, "[{state}]"),
+            Self::Activity(Activity::Unsampled) => f.write_str("[on CPU, no sample]"),
+            Self::Activity(Activity::UnknownFrames) => f.write_str("[unknown frames]"),
+            Self::Activity(Activity::Unrecorded) => f.write_str("[not recorded]"),
+            Self::Activity(Activity::Gap(reason)) => write!(f, "[gap: {reason}]"),
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Names for places in code. A function's name comes from the symbol table, which is cheap. Debug data is read only
+//! for the places whose lines are asked for.
+
+mod frame;
+mod layout;
+mod names;
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use blazesym::symbolize::source::{Elf, Source};
+use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
+pub use frame::{Activity, Frame, FrameId};
+use layout::Layout;
+use ptagent_snapshot::{BlobId, ModuleKind, Snapshot};
+use rustc_hash::FxHashMap;
+
+use crate::space::Place;
+use crate::text::{file_name, printable};
+
+/// The function that holds a place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Function {
+    pub frame: FrameId,
+    /// The place is its first instruction.
+    pub at_entry: bool,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Plain,
+    /// An entry of a procedure linkage table.
+    Stub,
+    /// The entry of that table which leads to the dynamic linker.
+    BindingStub,
+    /// A retpoline or a return thunk.
+    Thunk,
+    /// The kernel's page for stepping over a probed instruction, or its trampoline.
+    Uprobes,
+}
+
+/// One of the functions that a place is in, counting those that were inlined.
+#[derive(Clone, Debug)]
+pub struct Scope {
+    pub frame: FrameId,
+    /// Where in this function the place is, or where it calls the next scope.
+    pub line: Option<Line>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Line {
+    pub file: String,
+    pub number: u32,
+}
+
+#[derive(Default)]
+struct Image {
+    layout: Layout,
+    /// The files that may hold its symbols, best first.
+    files: Vec<PathBuf>,
+}
+
+#[derive(Default)]
+struct Frames {
+    list: Vec<Frame>,
+    ids: FxHashMap<Frame, FrameId>,
+}
+
+pub struct Symbols<'a> {
+    snapshot: &'a Snapshot,
+    symbolizer: Symbolizer,
+    images: Vec<OnceCell<Image>>,
+    frames: RefCell<Frames>,
+    functions: RefCell<FxHashMap<Place, Function>>,
+    scopes: RefCell<FxHashMap<Place, Rc<[Scope]>>>,
+    /// The first thing that went wrong with each module.
+    warnings: RefCell<BTreeMap<usize, String>>,
+}
+
+impl<'a> Symbols<'a> {
+    pub fn new(snapshot: &'a Snapshot) -> Self {
+        // With no directories to search, a snapshot reads the same on every machine.
+        let builder = Symbolizer::builder().set_debug_dirs(Some::<[&Path; 0]>([]));
+        Self {
+            snapshot,
+            symbolizer: builder.enable_auto_reload(false).enable_demangling(false).build(),
+            images: snapshot.manifest.modules.iter().map(|_| OnceCell::new()).collect(),
+            frames: RefCell::default(),
+            functions: RefCell::default(),
+            scopes: RefCell::default(),
+            warnings: RefCell::default(),
+        }
+    }
+
+    pub fn intern(&self, frame: Frame) -> FrameId {
+        let Frames { list, ids } = &mut *self.frames.borrow_mut();
+        *ids.entry(frame).or_insert_with_key(|frame| {
+            list.push(frame.clone());
+            FrameId(list.len() as u32 - 1)
+        })
+    }
+
+    pub fn activity(&self, activity: Activity) -> FrameId {
+        self.intern(Frame::Activity(activity))
+    }
+
+    pub fn frame(&self, id: FrameId) -> Frame {
+        self.frames.borrow().list[id.0 as usize].clone()
+    }
+
+    /// Calls a function by the name that the trigger knows it by, which may be one of several aliases.
+    pub fn name_function(&self, place: Place, name: &str) -> FrameId {
+        let id = self.function(Some(place)).frame;
+        let module = Some(place.module);
+        self.frames.borrow_mut().list[id.0 as usize] = Frame::Function { name: name.into(), module, inlined: false };
+        id
+    }
+
+    pub fn function(&self, place: Option<Place>) -> Function {
+        let Some(place) = place else {
+            let frame = self.intern(Frame::Function { name: "[unmapped code]".into(), module: None, inlined: false });
+            return Function { frame, at_entry: false, role: Role::Plain };
+        };
+        *self.functions.borrow_mut().entry(place).or_insert_with(|| {
+            let (name, at_entry, role) = self.look_up(place);
+            let frame = self.intern(Frame::Function { name: name.into(), module: Some(place.module), inlined: false });
+            Function { frame, at_entry, role }
+        })
+    }
+
+    fn look_up(&self, place: Place) -> (String, bool, Role) {
+        let module = &self.snapshot.manifest.modules[place.module];
+        let file = file_name(&module.path);
+        let nameless = || format!("[{}]", file.trim_matches(['[', ']']));
+        match module.kind {
+            ModuleKind::Elf => {}
+            ModuleKind::Anonymous => return ("[generated code]".into(), false, Role::Plain),
+            ModuleKind::Uprobes => return (nameless(), false, Role::Uprobes),
+        }
+        let layout = &self.image(place.module).layout;
+        let Some(address) = layout.address(place.offset) else { return (nameless(), false, Role::Plain) };
+        if let Some(stub) = layout.stub(address) {
+            let name = format!("{}@plt", stub.symbol.map_or_else(|| file.to_owned(), names::source_name));
+            return (name, stub.address == address, if stub.is_first { Role::BindingStub } else { Role::Stub });
+        }
+        if let Some(symbol) = self.symbolize(place.module, address, false) {
+            let role = if names::is_thunk(&symbol.name) { Role::Thunk } else { Role::Plain };
+            return (names::source_name(&symbol.name), symbol.offset == 0 && !names::is_cold_part(&symbol.name), role);
+        }
+        match layout.function_start(address) {
+            Some(start) => (format!("{file}+{start:#x}"), start == address, Role::Plain),
+            None => (nameless(), false, Role::Plain),
+        }
+    }
+
+    /// The function that holds a place, then those inlined there, outermost first.
+    pub fn scopes(&self, place: Option<Place>) -> Rc<[Scope]> {
+        let function = self.function(place);
+        let bare = || Rc::from([Scope { frame: function.frame, line: None }]);
+        let Some(place) = place.filter(|_| function.role == Role::Plain) else { return bare() };
+        let look_up = || {
+            let address = self.image(place.module).layout.address(place.offset)?;
+            let symbol = self.symbolize(place.module, address, true)?;
+            let inlined = symbol.inlined.iter().map(|inlined| {
+                let name = names::source_name(&inlined.name).into();
+                let frame = self.intern(Frame::Function { name, module: Some(place.module), inlined: true });
+                Scope { frame, line: line(inlined.code_info.as_ref()) }
+            });
+            let outermost = Scope { frame: function.frame, line: line(symbol.code_info.as_deref()) };
+            Some([outermost].into_iter().chain(inlined).collect())
+        };
+        self.scopes.borrow_mut().entry(place).or_insert_with(|| look_up().unwrap_or_else(bare)).clone()
+    }
+
+    /// The line from which `callee` was called, or inlined, at `place`.
+    pub fn call_line(&self, place: Option<Place>, callee: FrameId) -> Option<Line> {
+        let scopes = self.scopes(place);
+        let inlined = scopes.windows(2).find(|pair| pair[1].frame == callee).map(|pair| &pair[0]);
+        inlined.or(scopes.last())?.line.clone()
+    }
+
+    fn symbolize(&self, module: usize, address: u64, debug_syms: bool) -> Option<Sym<'_>> {
+        self.image(module).files.iter().find_map(|path| {
+            let source = Source::Elf(Elf { debug_syms, ..Elf::new(path) });
+            let lost = if debug_syms { "source lines" } else { "names" };
+            let found = self.symbolizer.symbolize_single(&source, Input::VirtOffset(address));
+            found.map_err(|cause| self.warn(module, lost, format_args!("{cause:#}"))).ok()?.into_sym()
+        })
+    }
+
+    fn image(&self, index: usize) -> &Image {
+        self.images[index].get_or_init(|| {
+            let (module, blobs) = (&self.snapshot.manifest.modules[index], &self.snapshot.blobs);
+            let layout = match module.contents.filter(|_| module.kind == ModuleKind::Elf).map(|id| blobs.bytes(id)) {
+                None if module.kind != ModuleKind::Elf => return Image::default(),
+                None => Err("the recording has no copy of it".to_owned()),
+                Some(Err(cause)) => Err(cause.to_string()),
+                Some(Ok(bytes)) => Layout::parse(&bytes).map_err(|cause| cause.to_string()),
+            };
+            let Ok(layout) = layout.map_err(|cause| self.warn(index, "names", cause)) else { return Image::default() };
+            let path = |id: BlobId| blobs.path(id).map_err(|cause| self.warn(index, "names or lines", cause)).ok();
+            Image { layout, files: [module.debug, module.contents].into_iter().flatten().filter_map(path).collect() }
+        })
+    }
+
+    fn warn(&self, module: usize, lost: &str, cause: impl Display) {
+        self.warnings.borrow_mut().entry(module).or_insert_with(|| {
+            let path = printable(&self.snapshot.manifest.modules[module].path);
+            format!("{lost} in {path} are missing: {}", printable(&cause.to_string()))
+        });
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        self.warnings.take().into_values().collect()
+    }
+}
+
+fn line(info: Option<&CodeInfo>) -> Option<Line> {
+    let info = info?;
+    Some(Line { file: info.to_path().to_string_lossy().into_owned(), number: info.line.filter(|&line| line != 0)? })
+}

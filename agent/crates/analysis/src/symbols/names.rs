@@ -1,0 +1,65 @@
+//! From a symbol to the name in the source.
+
+use cpp_demangle::DemangleOptions;
+
+/// What compilers append to the pieces and copies of a function.
+const CLONE_MARKS: [&str; 9] =
+    ["cold", "part", "isra", "constprop", "lto_priv", "llvm", "localalias", "__uniq", "abi0"];
+
+/// The demangled name, without parameters, hash, symbol version or clone suffix.
+pub fn source_name(symbol: &str) -> String {
+    let unversioned = symbol.split_once('@').filter(|(name, _)| !name.is_empty() && !name.contains(['/', '.']));
+    let symbol = without_clone_suffix(unversioned.map_or(symbol, |(name, _)| name));
+    if let Ok(name) = rustc_demangle::try_demangle(symbol) {
+        return format!("{name:#}");
+    }
+    // cpp_demangle also takes the code of a type, which would turn a C function `f` into `float`.
+    let mangled = symbol.starts_with("_Z").then(|| cpp_demangle::Symbol::new(symbol).ok()).flatten();
+    let options = DemangleOptions::new().no_params().no_return_type();
+    mangled.and_then(|name| name.demangle_with_options(&options).ok()).unwrap_or_else(|| symbol.to_owned())
+}
+
+/// Whether the symbol is the rarely run part of a function, which is entered by a jump that is no call.
+pub fn is_cold_part(symbol: &str) -> bool {
+    symbol[without_clone_suffix(symbol).len()..].contains(".cold")
+}
+
+/// Whether the symbol is a retpoline or a return thunk, which stands in for one branch instruction.
+pub fn is_thunk(symbol: &str) -> bool {
+    ["__x86_indirect_thunk", "__x86_return_thunk", "__llvm_retpoline_", "runtime.retpoline"]
+        .iter()
+        .any(|prefix| symbol.starts_with(prefix))
+}
+
+fn without_clone_suffix(symbol: &str) -> &str {
+    let (mut rest, mut name) = (symbol, symbol);
+    while let Some((head, last)) = rest.rsplit_once('.') {
+        if CLONE_MARKS.contains(&last) {
+            name = head;
+        } else if !last.bytes().all(|byte| byte.is_ascii_digit()) {
+            break;
+        }
+        rest = head;
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn symbols_become_source_names() {
+        for (symbol, name) in [
+            ("f", "f"),
+            ("parse.constprop.0.isra.0.cold", "parse"),
+            ("memcpy@@GLIBC_2.14", "memcpy"),
+            ("_ZN9OrderBook5matchERK5Order.part.0", "OrderBook::match"),
+            ("_ZN3app2db3get17h0123456789abcdefE.llvm.42", "app::db::get"),
+            ("main.(*Server).ServeHTTP.func1.2", "main.(*Server).ServeHTTP.func1.2"),
+        ] {
+            assert_eq!(source_name(symbol), name);
+        }
+        assert!(is_cold_part("f.cold.3") && !is_cold_part("main.coldStart"));
+    }
+}

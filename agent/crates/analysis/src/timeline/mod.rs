@@ -1,0 +1,71 @@
+//! Replays a recording as nested spans, thread by thread. Both recorders meet here.
+
+pub mod sampled;
+
+use crate::Error;
+use crate::recording::{Recording, ThreadId};
+use crate::symbols::FrameId;
+
+/// What is known of a span's beginning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    /// The call was traced.
+    Called,
+    /// The function was running when the trace began or resumed.
+    Inferred,
+    /// It carries on a span that was cut at an edge of the trigger.
+    Resumed,
+    /// It is estimated from stacks.
+    Sampled,
+    /// It is no function, but a wait, a gap or the like, whose bounds were recorded.
+    Measured,
+    /// It is the call or span that fired, with exactly the measured bounds.
+    Trigger,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub frame: FrameId,
+    pub basis: Basis,
+    /// An address within the instruction that called it, or zero.
+    pub site: u64,
+}
+
+impl Span {
+    pub fn new(frame: FrameId, basis: Basis) -> Self {
+        Self { frame, basis, site: 0 }
+    }
+}
+
+/// Takes a timeline as it is replayed. On each thread time never goes back, and every span is left in the end.
+/// Threads interleave in no particular order.
+pub trait Sink {
+    fn enter(&mut self, thread: ThreadId, time: u64, span: Span);
+
+    /// Ends the innermost span.
+    fn leave(&mut self, thread: ThreadId, time: u64);
+
+    /// With no span open: everything on this thread so far took place within `frame`, which is now open.
+    fn enclose(&mut self, thread: ThreadId, frame: FrameId);
+
+    /// The next `duration` of the innermost span is an estimate, which rests on this many further CPU samples.
+    fn estimate(&mut self, _thread: ThreadId, _duration: u64, _samples: u32) {}
+}
+
+/// Which sampled stacks get their inlined frames, for which debug data must be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    Trigger,
+    Everywhere,
+}
+
+/// What replaying found out about the triggering call.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outcome {
+    /// How much of it the recorder does not cover.
+    pub uncovered: u64,
+}
+
+pub fn replay(recording: &Recording, detail: Detail, sink: &mut impl Sink) -> Result<Outcome, Error> {
+    Ok(sampled::replay(recording, detail, sink))
+}

@@ -1,0 +1,308 @@
+//! Stacks and thread states become estimated spans.
+//!
+//! The states are exact, and only the stack of each moment is in doubt. A wait has the stack with which it began.
+//! Time on a CPU has that of the nearest sample, on a clock that runs only while the thread does: samples come at a
+//! varying rate, so counting them would favour the bursts.
+
+use std::ops::Range;
+
+use ptagent_snapshot::{Stack, StackKind};
+use rustc_hash::FxHashMap;
+
+use super::{Basis, Detail, Outcome, Sink, Span};
+use crate::recording::{Recording, ThreadId, Trigger};
+use crate::states::{Cause, State, Stint, length, overlap};
+use crate::symbols::{Activity, Frame, FrameId};
+
+pub fn replay(recording: &Recording, detail: Detail, sink: &mut impl Sink) -> Outcome {
+    let mut outcome = Outcome::default();
+    let window = &recording.manifest.window;
+    for thread in 0..recording.threads.len() {
+        let inlined = detail == Detail::Everywhere;
+        let mut painter = Painter { recording, thread, sink, open: Vec::new(), now: 0 };
+        let whole = |stack: &Stack| spans(recording, thread, stack, 0, inlined);
+        match recording.timed_on(thread) {
+            None => painter.paint(window.clone(), &[], whole),
+            Some((trigger, call)) => {
+                painter.paint(window.start..call.start, &[], whole);
+                let callers = Callers::of(recording, trigger);
+                let mut base = callers.spans(inlined);
+                base.push(Span::new(trigger.frame, Basis::Trigger));
+                painter.paint_call(call.clone(), &base, &callers);
+                painter.paint(call.end..window.end, &[], whole);
+                let covered = window.start.max(recording.manifest.stacks_since)..window.end;
+                outcome.uncovered = length(&call) - length(&overlap(&call, &covered));
+            }
+        }
+        painter.show(painter.now, &[]);
+    }
+    outcome
+}
+
+/// Fills a part of the triggering call that has no trace with what the stacks say. Its span is already open.
+pub fn fill(recording: &Recording, trigger: &Trigger, time: Range<u64>, sink: &mut impl Sink) {
+    let mut painter = Painter { recording, thread: trigger.thread, sink, open: Vec::new(), now: time.start };
+    painter.paint_call(time, &[], &Callers::of(recording, trigger));
+    painter.show(painter.now, &[]);
+}
+
+/// The spans of a stack, outermost first, less its `skip` outermost frames.
+pub fn spans(recording: &Recording, thread: ThreadId, stack: &Stack, skip: usize, inlined: bool) -> Vec<Span> {
+    let symbols = &recording.symbols;
+    let mut spans = Vec::new();
+    if stack.truncated && skip == 0 {
+        spans.push(Span::new(symbols.activity(Activity::UnknownFrames), Basis::Sampled));
+    }
+    for (index, &address) in stack.frames.iter().enumerate().rev().skip(skip) {
+        let place = recording.threads[thread].space.place(address, stack.time);
+        let site = stack.frames.get(index + 1).copied().unwrap_or(0);
+        spans.push(Span { frame: symbols.function(place).frame, basis: Basis::Sampled, site });
+        if inlined {
+            let scopes = symbols.scopes(place);
+            spans.extend(scopes[1..].iter().map(|scope| Span {
+                frame: scope.frame,
+                basis: Basis::Sampled,
+                site: address,
+            }));
+        }
+    }
+    spans
+}
+
+/// What lies above the triggering call, by which its place in other stacks is found.
+pub struct Callers<'a> {
+    recording: &'a Recording<'a>,
+    trigger: &'a Trigger<'a>,
+    /// The hit's stack, less the call and its callees.
+    stack: Stack,
+    /// The functions of that stack, outermost first.
+    functions: Vec<FrameId>,
+}
+
+impl<'a> Callers<'a> {
+    pub fn of(recording: &'a Recording<'a>, trigger: &'a Trigger<'a>) -> Self {
+        let mut stack = trigger.stack.filter(|_| trigger.is_call).cloned().unwrap_or_default();
+        let mut functions = functions(recording, trigger.thread, &stack);
+        let depth = if trigger.hit.running {
+            // Of nested calls that are still running, the outermost is the first to be overdue.
+            functions.iter().position(|&frame| frame == trigger.frame).unwrap_or(0)
+        } else {
+            // After a tail call the exit probe is in the caller.
+            functions.len() - usize::from(functions.last() == Some(&trigger.frame))
+        };
+        stack.frames.drain(..functions.len() - depth);
+        functions.truncate(depth);
+        Self { recording, trigger, stack, functions }
+    }
+
+    /// The callers, outermost first.
+    pub fn spans(&self, inlined: bool) -> Vec<Span> {
+        spans(self.recording, self.trigger.thread, &self.stack, 0, inlined)
+    }
+
+    /// The part of a stack that lies within the call.
+    fn within(&self, stack: &Stack) -> Vec<Span> {
+        let (recording, &Trigger { thread, frame, .. }) = (self.recording, self.trigger);
+        if !self.trigger.is_call {
+            return spans(recording, thread, stack, 0, true);
+        }
+        let functions = functions(recording, thread, stack);
+        let depth = self.depth_in(&functions, stack.truncated).or_else(|| functions.iter().position(|&f| f == frame));
+        let Some(depth) = depth else {
+            return spans(recording, thread, &Stack { truncated: true, ..stack.clone() }, 0, true);
+        };
+        let mut within = spans(recording, thread, &Stack { truncated: false, ..stack.clone() }, depth, true);
+        match within.first_mut() {
+            Some(first) if first.frame == frame => drop(within.remove(0)),
+            // The function left by a tail call, from a place that no stack shows.
+            Some(first) => first.site = 0,
+            None => {}
+        }
+        within
+    }
+
+    /// How many of a stack's outermost `functions` are callers. Either stack may lack its outer end, so they are
+    /// aligned where they agree over the most frames.
+    fn depth_in(&self, functions: &[FrameId], truncated: bool) -> Option<usize> {
+        let known = self.functions.len();
+        let fits = |depth: usize| {
+            let shared = depth.min(known);
+            (depth >= known || truncated)
+                && (depth <= known || self.stack.truncated)
+                && functions[depth - shared..depth] == self.functions[known - shared..]
+        };
+        let depths = (1..=functions.len()).rev().filter(|&depth| known > 0 && fits(depth));
+        depths.max_by_key(|&depth| depth.min(known))
+    }
+}
+
+fn functions(recording: &Recording, thread: ThreadId, stack: &Stack) -> Vec<FrameId> {
+    stack.frames.iter().rev().map(|&address| recording.function(thread, address, stack.time).frame).collect()
+}
+
+/// Turns the stacks of successive moments into the spans that they have in common.
+struct Painter<'a, S> {
+    recording: &'a Recording<'a>,
+    thread: ThreadId,
+    sink: &'a mut S,
+    open: Vec<Span>,
+    /// The end of what has been painted.
+    now: u64,
+}
+
+impl<S: Sink> Painter<'_, S> {
+    /// Paints all of `time`, marking what the records do not cover.
+    fn paint_call(&mut self, time: Range<u64>, base: &[Span], callers: &Callers) {
+        let unrecorded = [base, &[self.activity(Activity::Unrecorded)]].concat();
+        let stints: Vec<_> = self.recording.threads[self.thread].states.within(time.clone()).collect();
+        let covered = stints.first().zip(stints.last()).map(|(first, last)| first.time.start..last.time.end);
+        let covered = covered.unwrap_or(time.end..time.end);
+        self.advance(time.start..time.start, base);
+        if time.start < covered.start {
+            self.advance(time.start..covered.start, &unrecorded);
+        }
+        self.paint(covered.clone(), base, |stack| callers.within(stack));
+        if covered.end < time.end {
+            self.advance(covered.end..time.end, &unrecorded);
+        }
+    }
+
+    /// Paints the thread's stints within `time`, using only the stacks taken then.
+    fn paint(&mut self, time: Range<u64>, base: &[Span], spans_of: impl Fn(&Stack) -> Vec<Span>) {
+        let thread = &self.recording.threads[self.thread];
+        let stints: Vec<_> = thread.states.within(time.clone()).collect();
+        let evidence = Evidence::gather(&thread.stacks, &stints, self.recording.manifest.stacks_since);
+        let stack_of = |stack: Option<&Stack>, leaf: Option<Span>| {
+            let mut spans = base.to_vec();
+            spans.extend(stack.map(&spans_of).into_iter().flatten().chain(leaf));
+            spans
+        };
+        let mut cells = evidence.cells.iter().peekable();
+        let mut counted = None;
+        for stint in &stints {
+            if stint.state != State::Running {
+                let (stack, is_own) = evidence.of_wait(stint);
+                self.advance(stint.time.clone(), &stack_of(stack, Some(self.activity(Activity::OffCpu(stint.state)))));
+                if stack.is_some() && !is_own {
+                    self.sink.estimate(self.thread, length(&stint.time), 0);
+                }
+                continue;
+            }
+            let mut start = stint.time.start;
+            while start < stint.time.end {
+                while cells.next_if(|cell| cell.time.end <= start).is_some() {}
+                let cell = cells.peek().filter(|cell| cell.time.start <= start);
+                let Some(Cell { time, sample }) = cell else {
+                    let end = cells.peek().map_or(u64::MAX, |cell| cell.time.start).min(stint.time.end);
+                    self.advance(start..end, &stack_of(None, Some(self.activity(Activity::Unsampled))));
+                    start = end;
+                    continue;
+                };
+                let end = time.end.min(stint.time.end);
+                let leaf = sample.in_kernel.then(|| Span { basis: Basis::Sampled, ..self.activity(Activity::Kernel) });
+                self.advance(start..end, &stack_of(Some(sample), leaf));
+                let is_new = counted.replace(time.start) != Some(time.start);
+                self.sink.estimate(self.thread, end - start, is_new.into());
+                start = end;
+            }
+        }
+    }
+
+    fn activity(&self, activity: Activity) -> Span {
+        Span::new(self.recording.symbols.activity(activity), Basis::Measured)
+    }
+
+    fn advance(&mut self, time: Range<u64>, stack: &[Span]) {
+        if time.start > self.now {
+            // Nothing is known of the time between, so no span but the measured one may reach across it.
+            let in_call = stack
+                .iter()
+                .position(|span| span.basis == Basis::Trigger)
+                .filter(|&at| self.open.get(at) == stack.get(at));
+            self.show(self.now, &stack[..in_call.map_or(0, |at| at + 1)]);
+        }
+        self.show(time.start, stack);
+        self.now = time.end;
+    }
+
+    /// Makes `stack` the open spans from `time` on.
+    fn show(&mut self, time: u64, stack: &[Span]) {
+        let is_inlined =
+            |span: &Span| matches!(self.recording.symbols.frame(span.frame), Frame::Function { inlined: true, .. });
+        // An inlined frame's site is the sampled address itself, which moves within one call.
+        let same = |(a, b): &(&Span, &Span)| a == b || (a.frame, a.basis) == (b.frame, b.basis) && is_inlined(a);
+        let kept = self.open.iter().zip(stack).take_while(same).count();
+        for _ in self.open.drain(kept..) {
+            self.sink.leave(self.thread, time);
+        }
+        for &span in &stack[kept..] {
+            self.sink.enter(self.thread, time, span);
+            self.open.push(span);
+        }
+    }
+}
+
+/// The stretch whose time on a CPU is nearer to this sample than to any other.
+struct Cell<'a> {
+    time: Range<u64>,
+    sample: &'a Stack,
+}
+
+/// The stacks that speak for a run of stints.
+#[derive(Default)]
+struct Evidence<'a> {
+    cells: Vec<Cell<'a>>,
+    /// The stacks of waits, in time order.
+    waits: FxHashMap<Cause, Vec<&'a Stack>>,
+    /// Nothing speaks for the time before this.
+    since: u64,
+}
+
+impl<'a> Evidence<'a> {
+    fn gather(stacks: &[&'a Stack], stints: &[Stint], since: u64) -> Self {
+        let mut evidence = Self { since, ..Self::default() };
+        let taken = |time: Range<u64>, kind| {
+            let from = &stacks[stacks.partition_point(|stack| stack.time < time.start)..];
+            from.iter().copied().take_while(move |stack| stack.time < time.end).filter(move |s| s.kind() == kind)
+        };
+        let mut running = Vec::new();
+        let mut samples = Vec::new();
+        let mut clock = 0;
+        for stint in stints {
+            if let Some((left, cause)) = stint.left {
+                let own = taken(left..left.saturating_add(1), StackKind::Wait).next();
+                evidence.waits.entry(cause).or_default().extend(own);
+            } else if stint.state == State::Running && stint.time.end > since {
+                let time = stint.time.start.max(since)..stint.time.end;
+                samples.extend(taken(time.clone(), StackKind::Sample).map(|s| (clock + (s.time - time.start), s)));
+                running.push((clock, time.start));
+                clock += length(&time);
+            }
+        }
+        let wall_time = |reading: u64| {
+            let (clock, start) = running[running.partition_point(|&(clock, _)| clock <= reading) - 1];
+            start + (reading - clock)
+        };
+        let mut start = since;
+        for (index, &(reading, sample)) in samples.iter().enumerate() {
+            let end = samples.get(index + 1).map_or(u64::MAX, |next| wall_time(reading.midpoint(next.0)));
+            evidence.cells.push(Cell { time: start..end, sample });
+            start = end;
+        }
+        evidence
+    }
+
+    /// The stack of a wait, and whether it is its own. If not, it is that of the nearest wait with the same cause.
+    fn of_wait(&self, stint: &Stint) -> (Option<&'a Stack>, bool) {
+        let Some((left, cause)) = stint.left.filter(|&(left, _)| left >= self.since) else { return (None, false) };
+        let alike = &self.waits[&cause];
+        let after = alike.partition_point(|stack| stack.time < left);
+        let nearest = alike[after.saturating_sub(1)..].iter().take(2).min_by_key(|stack| stack.time.abs_diff(left));
+        if nearest.is_some_and(|stack| stack.time == left) {
+            return (nearest.copied(), true);
+        }
+        // A thread is preempted wherever it happens to be, which the samples estimate.
+        let cell = self.cells.get(self.cells.partition_point(|cell| cell.time.end < left));
+        (cell.filter(|_| cause == Cause::Preempted).map(|cell| cell.sample).or(nearest.copied()), false)
+    }
+}
