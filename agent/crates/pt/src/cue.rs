@@ -94,6 +94,8 @@ pub(crate) struct Cues<'t> {
     psb: usize,
     cut: usize,
     expect: Expect,
+    /// The kinds of CFE that the EVDs since the last one can belong to, a bit each.
+    cfe_kinds: u32,
     tracing: bool,
     bitness: u8,
     ratio: u8,
@@ -112,6 +114,7 @@ impl<'t> Cues<'t> {
             packets,
             cut,
             expect: Expect::Anything,
+            cfe_kinds: u32::MAX,
             tracing: false,
             bitness: 64,
             ratio: 0,
@@ -256,6 +259,9 @@ impl<'t> Cues<'t> {
     }
 
     fn interpret(&mut self, packet: Packet) {
+        if !self.fits_event_data(packet) {
+            return self.damaged();
+        }
         match (packet, self.expect) {
             (Packet::Psb, _) => self.expect = Expect::Status { ip: None, bitness: self.bitness },
             (Packet::Ovf, _) => {
@@ -303,6 +309,18 @@ impl<'t> Cues<'t> {
             ) => self.expect = Expect::Place,
             _ => {}
         }
+    }
+
+    /// Under event tracing, EVDs give the details of the next CFE: CR2 for an interrupt, two fields for a VM exit.
+    fn fits_event_data(&mut self, packet: Packet) -> bool {
+        match packet {
+            Packet::Evd { kind: 0, .. } => self.cfe_kinds &= 1 << 1,
+            Packet::Evd { kind: 1 | 2, .. } => self.cfe_kinds &= 1 << 8 | 1 << 9,
+            Packet::Cfe { kind, .. } => return std::mem::replace(&mut self.cfe_kinds, u32::MAX) >> kind & 1 != 0,
+            Packet::Psb | Packet::Ovf => self.cfe_kinds = u32::MAX,
+            _ => {}
+        }
+        true
     }
 
     fn interpret_fup(&mut self, ip: Option<u64>, expect: Expect) {

@@ -43,6 +43,8 @@ pub enum Packet {
         ctc: u16,
         fast: u16,
     },
+    /// A TMA and a stray byte, as erratum SKZ84 leaves them in a guest.
+    CorruptTma,
     Mtc(u8),
     Cyc(u64),
     Cbr(u8),
@@ -280,6 +282,7 @@ impl fmt::Display for Packet {
             Self::TraceStop => f.write_str("TraceStop"),
             Self::Tsc(tsc) => write!(f, "TSC {tsc:#x}"),
             Self::Tma { ctc, fast } => write!(f, "TMA ctc={ctc:#x} fast={fast:#x}"),
+            Self::CorruptTma => f.write_str("TMA (corrupt)"),
             Self::Mtc(ctc) => write!(f, "MTC {ctc:#x}"),
             Self::Cyc(cycles) => write!(f, "CYC {cycles}"),
             Self::Cbr(ratio) => write!(f, "CBR {ratio}"),

@@ -83,14 +83,14 @@ impl<'t> Packets<'t> {
         }
         let bytes = &self.trace[self.offset..self.limit];
         if self.errata.skd007 && is_cut_cyc(bytes) {
-            return Some((Packet::Cyc(0), 1));
+            self.context = Context::default();
+            return Some((Packet::Ovf, 3));
         }
         match self.context.parse(bytes) {
             Ok(parsed) => Some(parsed),
             Err(Malformed::Truncated) if self.limit == self.trace.len() => None,
-            // Erratum SKZ84: a corrupt TMA and a stray byte.
             Err(_) if self.errata.skz84 && matches!(bytes, [0x02, 0x73, _, _, _, _, _, _, ..]) => {
-                Some((Packet::Pad, 8))
+                Some((Packet::CorruptTma, 8))
             }
             Err(_) => Some((Packet::Bad { len: bytes.len() }, bytes.len())),
         }

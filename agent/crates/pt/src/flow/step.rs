@@ -273,7 +273,11 @@ impl<'a, 't> Walk<'a, 't> {
         if by_bit && !self.state.bits.is_empty() {
             return Verdict::Outcome(self.state.bits.take());
         }
-        let cue = self.await_branch();
+        let mut cue = self.await_branch();
+        if !by_bit && self.state.bits.is_empty() && cue.kind == CueKind::Tnt {
+            self.state.bits = self.state.take().bits;
+            cue = self.await_branch();
+        }
         let state = &mut *self.state;
         match (cue.kind, state.bits.is_empty()) {
             (CueKind::Tnt, true) if by_bit => {
@@ -364,10 +368,12 @@ impl<'a, 't> Walk<'a, 't> {
             }
             Verdict::Target(to) => self.branch(insn, to),
             Verdict::Stopped(0) => {
-                // Only a far branch hides its target, so the walk has gone astray.
-                self.gap(Gap::Mismatch);
+                // Only a branch that would send a TIP can hide its target.
+                if conditional {
+                    self.note(Kind::Gap(Gap::Mismatch));
+                }
                 self.note(Kind::Stop(Cause::Other));
-                self.state.lost = None;
+                self.thread.place = Default::default();
                 Step::RunEnded
             }
             Verdict::Stopped(to) => self.leave_filters(insn, to),
