@@ -59,8 +59,8 @@ pub struct Toolchain {
     version: String,
     host: String,
     sysroot: PathBuf,
-    /// A sysroot that has the source of `core`.
-    source_root: PathBuf,
+    /// The source of `core`.
+    library: PathBuf,
     linker: PathBuf,
 }
 
@@ -74,7 +74,7 @@ impl Toolchain {
         Ok(Self {
             version: format!("rustc {}", fact("rustc ")?),
             host: fact("host: ")?.into(),
-            source_root: ensure_source(sh, &sysroot, fact("release: ")?)?,
+            library: ensure_source(sh, &sysroot, fact("release: ")?)?.join(LIBRARY),
             linker: ensure_linker(sh, &sysroot, fact("LLVM version: ")?)?,
             sysroot,
         })
@@ -82,19 +82,17 @@ impl Toolchain {
 
     /// `cargo SUBCOMMAND` on the eBPF crate.
     pub fn cargo<'a>(&self, sh: &'a Shell, workspace: &Workspace, subcommand: &str) -> Result<Cmd<'a>> {
-        let library = self.source_root.join(LIBRARY);
+        let library = &self.library;
         let mut flags = vec![
             "--cfg=bpf_target_arch=\"x86_64\"".into(),
             "-Ctarget-cpu=v3".into(),
             "-Clink-arg=--btf".into(),
             format!("-Clinker={}", self.linker.display()),
-            // Symbol names depend on the path of `core`, which cargo takes relative to the sysroot.
-            format!("--sysroot={}", self.source_root.display()),
         ];
         let cargo_home = PathBuf::from(env::var_os("CARGO_HOME").context("cargo did not set CARGO_HOME")?);
         let registries = sh.read_dir(cargo_home.join("registry/src")).unwrap_or_default();
         // The last match wins, and the checkout may hold any of the others.
-        let renamed = [(&workspace.root, "."), (&workspace.target, "target"), (&library, "library")]
+        let renamed = [(&workspace.root, "."), (&workspace.target, "target"), (library, "library")]
             .into_iter()
             .chain(registries.iter().map(|registry| (registry, "registry")));
         flags.extend(renamed.map(|(path, name)| format!("--remap-path-prefix={}={name}", path.display())));
@@ -106,6 +104,7 @@ impl Toolchain {
             .env("CARGO_INCREMENTAL", "0")
             .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
             .env("RUSTC_BOOTSTRAP", "1")
+            .env("RUSTC_WRAPPER", workspace.path("xtask/bpf-rustc.sh"))
             .env("__CARGO_TESTS_ONLY_SRC_ROOT", library))
     }
 
@@ -125,7 +124,7 @@ impl Toolchain {
     }
 }
 
-/// Finds the source of exactly this compiler's `core`.
+/// Finds a sysroot with the source of exactly this compiler's `core`.
 fn ensure_source(sh: &Shell, sysroot: &Path, release: &str) -> Result<PathBuf> {
     let _one_at_a_time = cache::lock("rustup")?;
     let present = || sysroot.join(LIBRARY).join("Cargo.lock").exists();

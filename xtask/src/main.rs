@@ -30,8 +30,14 @@ enum Task {
     Corpus,
 }
 
-fn main() -> Result<ExitCode> {
-    let task = Task::parse();
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(task: Task) -> Result<ExitCode> {
     let workspace = &Workspace::locate()?;
     match task {
         Task::BuildEbpf { check: false } => ebpf::update(workspace)?,
