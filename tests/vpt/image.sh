@@ -12,7 +12,8 @@ out=$1
 owner=$2
 root=$out/root
 export DEBIAN_FRONTEND=noninteractive LC_ALL=C PATH=$PATH:/usr/sbin:/sbin
-trap 'chown -hR "$owner" "$out"' EXIT
+exec 3>&2 >"$out/log" 2>&1
+trap '[ $? = 0 ] || tail "$out/log" >&3; chown -hR "$owner" "$out"' EXIT
 
 packages=(bpftrace busybox-static cpio gzip kmod libstdc++6 perl python3-minimal redis-server redis-tools sqlite3
     util-linux xz-utils)
@@ -28,7 +29,7 @@ host_mirror() {
 make_root() {
     local mirror=${DEBIAN_MIRROR:-$(host_mirror)}
     if [ -z "$mirror" ]; then
-        echo "apt knows no Debian mirror: run 'apt-get update', or set DEBIAN_MIRROR to the URL of one" >&2
+        echo "apt knows no Debian mirror: run 'apt-get update', or set DEBIAN_MIRROR to the URL of one"
         exit 1
     fi
     debootstrap --variant=minbase trixie "$root" "$mirror"
@@ -58,7 +59,8 @@ make_kernel() {
 
     [ -e "$root$work/tree/lib" ] || ln -s usr/lib "$root$work/tree/lib"
     in_root depmod -b $work/tree "$release"
-    in_root modprobe -q -d $work/tree -S "$release" -a --show-depends virtio_pci 9pnet_virtio 9p |
+    # modprobe fails for a module that is built in.
+    { in_root modprobe -q -d $work/tree -S "$release" -a --show-depends virtio_pci 9pnet_virtio 9p || true; } |
         awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
         while read -r module; do
             in_root xz -dcf "$module" >"$root$work/initrd/modules/$((count++)).ko"
@@ -75,11 +77,9 @@ END
     rm -rf "${root:?}$work"
 }
 
-{
-    make_root
-    for suite in bookworm trixie trixie-backports; do
-        make_kernel $suite
-    done
-    in_root apt-get clean
-    echo '127.0.0.1 localhost' >"$root/etc/hosts"
-} >"$out/log"
+make_root
+for suite in bookworm trixie trixie-backports; do
+    make_kernel $suite
+done
+in_root apt-get clean
+echo '127.0.0.1 localhost' >"$root/etc/hosts"
