@@ -4,7 +4,7 @@
 #   apt-install.sh PACKAGE...
 set -euo pipefail
 
-export DEBIAN_FRONTEND=noninteractive
+export DEBIAN_FRONTEND=noninteractive PATH=$PATH:/usr/sbin:/sbin
 
 # Maintainer scripts ask this program before they start a service. An administrator's own stays.
 policy=/usr/sbin/policy-rc.d

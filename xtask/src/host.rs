@@ -1,7 +1,10 @@
 //! The machine that xtask runs on: its privileges and its Debian packages.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::process::{Command, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus, Stdio};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
@@ -32,9 +35,38 @@ pub fn has_program(name: &str) -> bool {
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|directory| directory.join(name).is_file())
 }
 
+/// `NAME=VALUE`, as `env` takes it.
+pub fn variable(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> OsString {
+    [name.as_ref(), value.as_ref()].join("=".as_ref())
+}
+
+/// The variables that reach a test wherever it runs.
+pub fn test_environment() -> impl Iterator<Item = OsString> {
+    env::vars_os()
+        .filter(|(name, _)| name == "CI" || name == "RUST_BACKTRACE" || name.as_bytes().starts_with(b"TEST_"))
+        .map(|(name, value)| variable(name, value))
+}
+
 /// `env`, run as root: add variables as `NAME=VALUE` arguments, then the command.
 pub fn as_root(sh: &Shell) -> Result<Cmd<'_>> {
-    Ok(if fs::metadata("/proc/self")?.uid() == 0 { cmd!(sh, "env") } else { cmd!(sh, "sudo env") })
+    if fs::metadata("/proc/self")?.uid() == 0 {
+        return Ok(cmd!(sh, "env"));
+    }
+    // sudo clears the environment, and the compilers that tests run are often the user's own.
+    let kept = ["PATH", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "DEBIAN_MIRROR"];
+    let kept = kept.into_iter().filter_map(|name| Some(variable(name, env::var_os(name)?)));
+    Ok(cmd!(sh, "sudo env").args(kept).args(test_environment()))
+}
+
+/// Runs the command that a task exists for, and returns its exit status.
+pub fn run(command: Cmd) -> Result<u8> {
+    let shown = command.to_string();
+    Ok(exit_status(Command::from(command).status().with_context(|| format!("cannot run `{shown}`"))?))
+}
+
+/// The status as a shell gives it.
+pub fn exit_status(status: ExitStatus) -> u8 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8
 }
 
 /// Runs a set-up step, keeping its output off standard output, which belongs to the task.

@@ -1,12 +1,18 @@
 //! `cargo xtask`: builds, tests and measures ptagent, and installs what those jobs need.
 
+mod bench;
 mod cache;
 mod corpus;
+mod demo;
 mod ebpf;
 mod host;
+mod lint;
+mod perfetto;
+mod test;
 mod vm;
 mod workspace;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -18,6 +24,14 @@ use crate::workspace::Workspace;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Catch the rare stall of a bundled service, and explain it
+    Demo,
+    /// Run every test, on the host and in the virtual machine
+    Test(test::Args),
+    /// Run the formatters, linters and type checkers
+    Lint,
+    /// Run one benchmark, or all of them
+    Bench { name: Option<bench::Benchmark> },
     /// Build the eBPF programs into agent/ptagent.bpf.o
     BuildEbpf {
         /// Write nothing, and fail if the checked-in object differs
@@ -28,6 +42,12 @@ enum Task {
     Vm(vm::Args),
     /// Record real programs with Intel PT, and print the directory of the recordings
     Corpus,
+    /// Query a trace with Perfetto's engine, and print a JSON object for each row
+    Sql {
+        trace: PathBuf,
+        #[arg(required = true)]
+        sql: Vec<String>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -40,10 +60,15 @@ fn main() -> ExitCode {
 fn run(task: Task) -> Result<ExitCode> {
     let workspace = &Workspace::locate()?;
     match task {
+        Task::Demo => return demo::run(workspace).map(ExitCode::from),
+        Task::Test(args) => return test::run(workspace, &args).map(|passed| u8::from(!passed).into()),
+        Task::Lint => lint::run(workspace)?,
+        Task::Bench { name } => bench::run(workspace, name)?,
         Task::BuildEbpf { check: false } => ebpf::update(workspace)?,
         Task::BuildEbpf { check: true } => ebpf::check(workspace)?,
         Task::Vm(args) => return vm::run(workspace, args).map(ExitCode::from),
         Task::Corpus => println!("{}", corpus::ensure(workspace)?.display()),
+        Task::Sql { trace, sql } => return perfetto::query(workspace, &trace, &sql).map(ExitCode::from),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -39,6 +39,12 @@ impl Workspace {
         sh.set_var("CARGO_TARGET_DIR", &self.target);
         Ok(sh)
     }
+
+    /// Builds the release binary, and returns it.
+    pub fn build_ptagent(&self) -> Result<PathBuf> {
+        let sh = self.shell()?;
+        artifacts(cmd!(sh, "cargo build --release --package ptagent"))?.file("bin", "ptagent")
+    }
 }
 
 /// Runs a cargo build and returns the main file of each of its targets, by name.

@@ -39,8 +39,7 @@ impl Image {
             let sh = workspace.shell()?;
             host::install_packages(&sh)?;
             let owner = entry.metadata().map(|entry| format!("{}:{}", entry.uid(), entry.gid()))?;
-            let mirror = format!("DEBIAN_MIRROR={}", sh.var("DEBIAN_MIRROR").unwrap_or_default());
-            set_up(host::as_root(&sh)?.args([&mirror, "unshare", "--mount", "bash"]).arg(&script).arg(entry).arg(owner))
+            set_up(host::as_root(&sh)?.args(["unshare", "--mount", "bash"]).arg(&script).arg(entry).arg(owner))
         })?;
         Ok(Self { directory })
     }

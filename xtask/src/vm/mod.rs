@@ -5,7 +5,7 @@
 mod image;
 mod qemu;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -18,6 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use self::image::{Image, Kernel};
 use crate::cache::Scratch;
+use crate::host;
 use crate::workspace::Workspace;
 
 /// The control directory, as the guest sees it.
@@ -65,13 +66,6 @@ pub fn run(workspace: &Workspace, args: Args) -> Result<u8> {
     args.machine.run(workspace, &job, &mut io::stdout())
 }
 
-/// The `NAME=VALUE` pairs that are passed on to a guest, and through sudo.
-pub fn inherited_environment() -> impl Iterator<Item = OsString> {
-    env::vars_os()
-        .filter(|(name, _)| name == "CI" || name == "RUST_BACKTRACE" || name.as_bytes().starts_with(b"TEST_"))
-        .map(|(name, value)| [name, value].join("=".as_ref()))
-}
-
 impl Machine {
     pub const DEFAULT: Self = Self { kernel: Kernel::V6_12, vpt: None, truth: false, smp: 2, timeout: 600 };
 
@@ -85,7 +79,7 @@ impl Machine {
         for script in ["boot.sh", "job.sh"] {
             fs::copy(workspace.path("tests/vpt/guest").join(script), control.join(script))?;
         }
-        let mut environment: Vec<_> = inherited_environment().chain(job.environment.iter().cloned()).collect();
+        let mut environment: Vec<_> = host::test_environment().chain(job.environment.iter().cloned()).collect();
         environment.extend(self.truth.then(|| format!("TEST_TRUTH={GUEST_CONTROL}/truth").into()));
         write_list(&control.join("environment"), &environment)?;
         write_list(&control.join("shares"), &shares)?;
@@ -136,7 +130,7 @@ fn outermost<const N: usize>(mut directories: [&PathBuf; N]) -> Vec<PathBuf> {
 }
 
 /// Ends each item with a NUL, which needs no quoting.
-fn write_list(path: &Path, items: &[impl AsRef<std::ffi::OsStr>]) -> io::Result<()> {
+fn write_list(path: &Path, items: &[impl AsRef<OsStr>]) -> io::Result<()> {
     fs::write(path, items.iter().flat_map(|item| [item.as_ref().as_bytes(), b"\0"]).collect::<Vec<_>>().concat())
 }
 

@@ -1,0 +1,104 @@
+//! Runs every test, on the host and in the virtual machine, and adds up the results.
+
+mod tally;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::{Command, Stdio};
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use xshell::{Cmd, cmd};
+
+use self::tally::Tally;
+use crate::host::{self, variable};
+use crate::perfetto;
+use crate::vm::{self, Job, Kernel, Machine};
+use crate::workspace::{Workspace, artifacts};
+
+/// The test binaries of `ptagent-tests` that run on the host.
+const ON_HOST: &[&str] = &["offline", "live"];
+
+/// Those that run in the virtual machine, booted once for each kernel.
+const IN_VM: &[VmSuite] = &[
+    VmSuite { binary: "pt", kernels: &[Kernel::V6_1, Kernel::V6_12, Kernel::V7_3], truth: true, vpt: None },
+    VmSuite { binary: "live", kernels: &[Kernel::V6_1, Kernel::V6_12], truth: false, vpt: None },
+];
+
+struct VmSuite {
+    binary: &'static str,
+    kernels: &'static [Kernel],
+    truth: bool,
+    vpt: Option<&'static str>,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Leave out the tests that run in the virtual machine
+    #[arg(long, conflicts_with = "kernel")]
+    host_only: bool,
+    /// Boot only this kernel; may be repeated
+    #[arg(long, value_enum, default_values_t = Kernel::value_variants().to_vec())]
+    kernel: Vec<Kernel>,
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+}
+
+/// Returns whether the run passed.
+pub fn run(workspace: &Workspace, args: &Args) -> Result<bool> {
+    host::install_packages(&workspace.shell()?)?;
+    let mut tally = Tally::default();
+    thread::scope(|scope| {
+        // The first set-up takes minutes, so it runs beside the compiler. Booting reports a failure.
+        if !args.host_only {
+            scope.spawn(|| vm::Image::ensure(workspace));
+        }
+        run_suites(workspace, args, &mut tally)
+    })?;
+    let in_ci = env::var("CI").is_ok_and(|value| value == "true");
+    Ok(tally.conclude(in_ci, &mut io::stdout())?)
+}
+
+fn run_suites(workspace: &Workspace, args: &Args, tally: &mut Tally) -> Result<()> {
+    let sh = &workspace.shell()?;
+    let filter = &args.filter;
+    let engine = perfetto::ensure_engine(sh)?;
+    let ptagent = workspace.build_ptagent()?;
+    // Optimised, since the virtual machine is slow.
+    let binaries = artifacts(cmd!(sh, "cargo test --release --no-run --package ptagent-tests"))?;
+    let command = |binary: &str| -> Result<Vec<OsString>> {
+        let arguments = ["--test-threads", "1"].into_iter().chain(filter.as_deref()).map(OsString::from);
+        Ok([binaries.file("test", binary)?.into()].into_iter().chain(arguments).collect())
+    };
+
+    let unit = cmd!(sh, "cargo test --no-fail-fast --workspace --exclude ptagent-tests --exclude ptagent-ebpf");
+    tally.run("unit", |output| stream(unit.arg("--").args(filter).env("TEST_PERFETTO", &engine), output));
+
+    for &binary in ON_HOST {
+        let environment = [variable("TEST_PTAGENT", &ptagent), variable("TEST_PERFETTO", &engine)];
+        tally.run(binary, |output| stream(host::as_root(sh)?.args(environment).args(command(binary)?), output));
+    }
+    if args.host_only {
+        return Ok(());
+    }
+    for &VmSuite { binary, kernels, truth, vpt } in IN_VM {
+        for &kernel in kernels.iter().filter(|kernel| args.kernel.contains(kernel)) {
+            let machine = Machine { kernel, truth, vpt: vpt.map(String::from), ..Machine::DEFAULT };
+            let environment = vec![variable("TEST_PTAGENT", &ptagent), variable("TEST_VM", "1")];
+            let options = vpt.map(|options| format!(" with {options}")).unwrap_or_default();
+            tally.run(&format!("{binary} on Linux {}{options}", kernel.version()), |output| {
+                let job = Job { command: command(binary)?, directory: workspace.root.clone(), environment };
+                machine.run(workspace, &job, output)
+            });
+        }
+    }
+    Ok(())
+}
+
+/// Runs `command`, copying its standard output to `output`, and returns its exit status.
+fn stream(command: Cmd, output: &mut dyn Write) -> Result<u8> {
+    let mut child = Command::from(command).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    io::copy(&mut child.stdout.take().context("no pipe to the tests")?, output)?;
+    Ok(host::exit_status(child.wait()?))
+}
