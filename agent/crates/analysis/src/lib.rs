@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod dump;
 mod error;
 mod explain;
 mod export;
@@ -15,8 +16,10 @@ mod states;
 mod symbols;
 mod text;
 mod timeline;
+mod trace;
 mod tree;
 
+pub use dump::{Dump, dump, dump_packets};
 pub use error::Error;
 pub use explain::{Explanation, explain};
 pub use export::{Format, export};

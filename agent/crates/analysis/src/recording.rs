@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ptagent_snapshot::{Hit, Manifest, Sched, SiteKind, Snapshot, Stack, StackKind};
+use ptagent_snapshot::{BufferOwner, Hit, Manifest, Sched, SiteKind, Snapshot, Stack, StackKind};
+use rustc_hash::FxHashMap;
 
 use crate::space::AddressSpace;
 use crate::states::States;
@@ -43,17 +44,21 @@ pub struct Recording<'a> {
     pub symbols: Symbols<'a>,
     /// In the order of their tids.
     pub threads: Vec<Thread<'a>>,
+    /// By pid.
+    pub spaces: FxHashMap<u32, AddressSpace<'a>>,
     pub trigger: Option<Trigger<'a>>,
     warnings: RefCell<Vec<String>>,
 }
 
 impl<'a> Recording<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
+        let spaces = AddressSpace::all(&snapshot.manifest);
         let mut recording = Self {
             snapshot,
             manifest: &snapshot.manifest,
             symbols: Symbols::new(snapshot),
-            threads: threads(snapshot),
+            threads: threads(snapshot, &spaces),
+            spaces,
             trigger: None,
             warnings: RefCell::default(),
         };
@@ -85,10 +90,14 @@ impl<'a> Recording<'a> {
         self.threads.binary_search_by_key(&tid, |thread| thread.tid).ok()
     }
 
-    /// The trigger and its time, if it timed something on this thread.
-    pub fn timed_on(&self, thread: ThreadId) -> Option<(&Trigger<'a>, Range<u64>)> {
-        let trigger = self.trigger.as_ref().filter(|trigger| trigger.thread == thread)?;
+    /// The trigger and its time, if it timed something.
+    pub fn timed(&self) -> Option<(&Trigger<'a>, Range<u64>)> {
+        let trigger = self.trigger.as_ref()?;
         Some((trigger, trigger.time.clone()?))
+    }
+
+    pub fn timed_on(&self, thread: ThreadId) -> Option<(&Trigger<'a>, Range<u64>)> {
+        self.timed().filter(|(trigger, _)| trigger.thread == thread)
     }
 
     pub fn function(&self, thread: ThreadId, address: u64, time: u64) -> Function {
@@ -104,7 +113,7 @@ impl<'a> Recording<'a> {
     }
 }
 
-fn threads(snapshot: &Snapshot) -> Vec<Thread<'_>> {
+fn threads<'a>(snapshot: &'a Snapshot, spaces: &FxHashMap<u32, AddressSpace<'a>>) -> Vec<Thread<'a>> {
     let Snapshot { manifest, records, .. } = snapshot;
     let mut threads = BTreeMap::<u32, (Thread, Vec<Sched>)>::new();
     for &record in &records.sched {
@@ -119,10 +128,14 @@ fn threads(snapshot: &Snapshot) -> Vec<Thread<'_>> {
             (thread.pid, thread.name) = (process.pid, &listed.name);
         }
     }
+    for buffer in manifest.pt.iter().flat_map(|pt| &pt.buffers) {
+        if let BufferOwner::Thread(tid) = buffer.owner {
+            threads.entry(tid).or_default();
+        }
+    }
     if let Some(hit) = &manifest.hit {
         threads.entry(hit.tid).or_default().0.pid = hit.pid;
     }
-    let spaces = AddressSpace::all(manifest);
     let mut finished = Vec::new();
     for (tid, (thread, sched)) in threads {
         let hit = manifest.hit.as_ref().filter(|hit| hit.start_tid.unwrap_or(hit.tid) == tid);

@@ -1,6 +1,7 @@
 //! Names and figures as people read them.
 
 use std::borrow::Cow;
+use std::fmt;
 
 /// Names are cut to this many characters on a terminal.
 const MAX_PRINTED_CHARS: usize = 300;
@@ -38,6 +39,11 @@ pub fn duration(ns: u64) -> String {
     let value = ns as f64 / scale;
     let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
     format!("{value:.decimals$} {unit}")
+}
+
+/// A reading of the clock, such as `4130.000006120`.
+pub fn seconds(ns: u64) -> impl fmt::Display {
+    fmt::from_fn(move |f| write!(f, "{}.{:09}", ns / 1_000_000_000, ns % 1_000_000_000))
 }
 
 /// Such as `1 gap` or `2 gaps`.

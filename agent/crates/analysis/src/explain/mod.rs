@@ -1,13 +1,16 @@
 //! The answer: where the triggering call's time went, as text and as JSON.
 
+mod baseline;
 mod outline;
 mod prose;
 
 use std::io::{self, Write};
 
 use ptagent_snapshot::{SiteKind, Snapshot};
+use rustc_hash::FxHashSet;
 use serde::Serialize;
 
+use self::baseline::{Baseline, BaselineBuilder};
 use crate::Error;
 use crate::recording::{Recording, ThreadId, Trigger};
 use crate::states::{Shares, length};
@@ -108,9 +111,15 @@ impl Explanation {
 
 pub fn explain(snapshot: &Snapshot) -> Result<Explanation, Error> {
     let recording = Recording::new(snapshot);
-    let mut builder = TreeBuilder::new(&recording);
-    let outcome = timeline::replay(&recording, Detail::Trigger, &mut builder)?;
-    let findings = Findings { recording: &recording, tree: builder.finish(), outcome };
+    let mut sinks = (TreeBuilder::new(&recording), BaselineBuilder::new(&recording));
+    let outcome = if snapshot.manifest.hit.is_some() {
+        timeline::replay(&recording, Detail::Trigger, &mut sinks)?
+    } else {
+        timeline::replay(&recording, Detail::Trigger, &mut sinks.0)?
+    };
+    let (tree, baseline) = (sinks.0.finish(), sinks.1.finish());
+    let in_call = tree.trigger.iter().flat_map(|&call| tree.walk(call)).map(|(node, _)| node).collect();
+    let findings = Findings { recording: &recording, tree, baseline, in_call, outcome };
     let (lines, summary, functions) = (findings.lines(), findings.summary(), findings.functions());
     Ok(Explanation { lines, summary, functions, warnings: recording.take_warnings() })
 }
@@ -118,6 +127,9 @@ pub fn explain(snapshot: &Snapshot) -> Result<Explanation, Error> {
 struct Findings<'a> {
     recording: &'a Recording<'a>,
     tree: Tree,
+    baseline: Baseline,
+    /// The nodes below the trigger's.
+    in_call: FxHashSet<NodeId>,
     outcome: Outcome,
 }
 
@@ -212,7 +224,14 @@ impl Findings<'_> {
             (None, Some(_)) => None,
             (None, None) => self.active_threads().first().map(|&thread| self.tree.roots[thread]),
         };
-        let hot = below.into_iter().flat_map(|root| self.hot_nodes(root)).filter_map(|node| self.frame(node));
+        let mut hot: Vec<_> = below.into_iter().flat_map(|root| self.hot_nodes(root)).collect();
+        // A call that moved, or was not found in the trace, spans whole stacks, with its own function among them.
+        let is_site =
+            |&node: &NodeId| trigger.is_some_and(|trigger| self.tree.nodes[node].frame == Some(trigger.frame));
+        if let Some(index) = hot.iter().position(is_site).filter(|_| !self.outcome.is_one_call) {
+            hot.drain(..=index);
+        }
+        let hot = hot.into_iter().filter_map(|node| self.frame(node));
         let site = trigger.map(|trigger| self.recording.symbols.frame(trigger.frame));
         let gaps = match &call {
             Some(call) => self.gaps(call.node).0,

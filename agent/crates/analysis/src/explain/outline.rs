@@ -91,6 +91,18 @@ impl Findings<'_> {
         format!("{}{}", if node.estimated > node.total / 100 { "~" } else { "" }, duration(node.total))
     }
 
+    /// How a node of the triggering call differs from the fast calls before it.
+    pub(super) fn contrast(&self, id: NodeId) -> Option<String> {
+        let (node, calls) = (&self.tree.nodes[id], self.baseline.calls);
+        let is_traced = node.estimated == 0 && !self.frame(id)?.is_lost() && self.in_call.contains(&id);
+        let usual = self.baseline.time(node.frame.filter(|_| calls > 0 && is_traced)?);
+        match usual.map(|time| time / calls) {
+            None => Some(format!("not in the {} before it", count(calls, "fast call"))),
+            Some(mean) if node.total / 4 > mean => Some(format!("usually {}", duration(mean.max(1)))),
+            Some(_) => None,
+        }
+    }
+
     fn row(&self, thread: ThreadId, id: NodeId, depth: usize) -> Row {
         let node = &self.tree.nodes[id];
         let frame = self.frame(id);
@@ -108,7 +120,7 @@ impl Findings<'_> {
         Row {
             node: Some(id),
             line: line.map(|at| format!("{}:{}", printable(file_name(&at.file)), at.number)).unwrap_or_default(),
-            remark: [tally, inlined].into_iter().flatten().collect::<Vec<_>>().join(", "),
+            remark: [self.contrast(id), tally, inlined].into_iter().flatten().collect::<Vec<_>>().join(", "),
             ..Row::new(depth, &self.time_of(id), &frame.map(|frame| frame.to_string()).unwrap_or_default())
         }
     }

@@ -8,7 +8,7 @@ use super::outline::{Row, align};
 use super::{Call, Findings};
 use crate::recording::{ThreadId, Trigger};
 use crate::states::{Shares, length};
-use crate::symbols::Activity;
+use crate::symbols::{Activity, Frame};
 use crate::text::{count, duration, printable};
 use crate::tree::NodeId;
 
@@ -71,7 +71,8 @@ impl Findings<'_> {
         if let Some(innermost) = functions.next() {
             text += &format!(" in {innermost}");
         }
-        functions.take(3).fold(text, |text, caller| format!("{text} < {caller}"))
+        text = functions.take(3).fold(text, |text, caller| format!("{text} < {caller}"));
+        self.contrast(end).into_iter().fold(text, |text, contrast| format!("{text}; {contrast}"))
     }
 
     /// A system call has no callees, only what the thread did in it.
@@ -88,7 +89,7 @@ impl Findings<'_> {
     }
 
     fn label(&self, activity: Activity) -> String {
-        crate::symbols::Frame::Activity(activity).to_string()
+        Frame::Activity(activity).to_string()
     }
 
     /// Says what the figures rest on.

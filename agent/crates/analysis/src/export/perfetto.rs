@@ -40,7 +40,6 @@ struct Lane {
     trigger_depth: Option<usize>,
     /// When its outermost slice so far began.
     first: Option<u64>,
-    enclosures: usize,
 }
 
 struct Writer<'a, W> {
@@ -197,7 +196,6 @@ impl<W: Write> Sink for Writer<'_, W> {
         let time = lane.first.unwrap_or(0).saturating_sub(1);
         lane.first = Some(time);
         lane.depth += 1;
-        lane.enclosures += 1;
         self.begin(call_track(thread), time, frame, category("inferred"));
     }
 }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::rc::Rc;
 
+use ptagent_pt::Gap;
+
 use crate::states::State;
 
 /// An interned [`Frame`]. Ids are dense, from zero.
@@ -28,6 +30,8 @@ pub enum Activity {
     Kernel,
     /// The trace is stopped, and nothing says whether the thread kept its CPU.
     Untraced,
+    /// In code outside the address filters.
+    Filtered,
     OurProbe,
     OtherProbe,
     OffCpu(State),
@@ -38,7 +42,42 @@ pub enum Activity {
     /// Beyond what the recording covers.
     Unrecorded,
     /// Trace was lost, for this reason.
-    Gap(&'static str),
+    Gap(Loss),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Loss {
+    Overflow,
+    NoCode,
+    Mismatch,
+    BadPacket,
+    Paused,
+    /// One piece of trace ends before the next begins.
+    Missing,
+}
+
+impl From<Gap> for Loss {
+    fn from(gap: Gap) -> Self {
+        match gap {
+            Gap::Overflow => Self::Overflow,
+            Gap::NoCode => Self::NoCode,
+            Gap::Mismatch => Self::Mismatch,
+            Gap::BadPacket => Self::BadPacket,
+        }
+    }
+}
+
+impl fmt::Display for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Overflow => Gap::Overflow.fmt(f),
+            Self::NoCode => Gap::NoCode.fmt(f),
+            Self::Mismatch => Gap::Mismatch.fmt(f),
+            Self::BadPacket => Gap::BadPacket.fmt(f),
+            Self::Paused => f.write_str("tracing was paused"),
+            Self::Missing => f.write_str("trace is missing"),
+        }
+    }
 }
 
 impl Frame {
@@ -61,6 +100,7 @@ impl fmt::Display for Frame {
             Self::Function { name, .. } | Self::Site(name) => f.write_str(name),
             Self::Activity(Activity::Kernel) => f.write_str("[kernel]"),
             Self::Activity(Activity::Untraced) => f.write_str("[kernel or off CPU]"),
+            Self::Activity(Activity::Filtered) => f.write_str("[outside the filters]"),
             Self::Activity(Activity::OurProbe) => f.write_str("[ptagent's probe]"),
             Self::Activity(Activity::OtherProbe) => f.write_str("[another tracer's probe]"),
             Self::Activity(Activity::OffCpu(state)) => write!(f, "[{state}]"),

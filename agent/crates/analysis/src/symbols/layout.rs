@@ -19,7 +19,7 @@ struct Section {
 
 /// An entry of a procedure linkage table.
 pub struct Stub<'a> {
-    pub address: u64,
+    pub addresses: Range<u64>,
     /// The symbol that it leads to.
     pub symbol: Option<&'a str>,
     /// It heads `.plt`, and so leads to the dynamic linker.
@@ -65,23 +65,28 @@ impl Layout {
         self.plts.iter().enumerate().find_map(|(index, plt)| {
             let plt = plt.as_ref()?;
             let offset = address.checked_sub(plt.address).filter(|&offset| offset < plt.bytes.len() as u64)?;
-            let start = offset - offset % if plt.entry_size == 8 { 8 } else { 16 };
+            let size = if plt.entry_size == 8 { 8 } else { 16 };
+            let start = offset - offset % size;
             let address = plt.address + start;
             let code = Decoder::with_ip(64, &plt.bytes[start as usize..], address, DecoderOptions::NONE);
             let jump = code.into_iter().take(3).find(|instruction| instruction.mnemonic() == Mnemonic::Jmp);
             let symbol = jump.and_then(|jump| self.imports.get(&jump.ip_rel_memory_address()));
-            Some(Stub { address, symbol: symbol.map(String::as_str), is_first: index == 0 && start == 0 })
+            Some(Stub {
+                addresses: address..address.saturating_add(size),
+                symbol: symbol.map(String::as_str),
+                is_first: index == 0 && start == 0,
+            })
         })
     }
 
-    /// Where the function that holds `address` starts, by the unwind tables, which stripping leaves in place.
-    pub fn function_start(&self, address: u64) -> Option<u64> {
+    /// The bounds of the function that holds `address`, by the unwind tables, which stripping leaves in place.
+    pub fn function(&self, address: u64) -> Option<Range<u64>> {
         let (frames, index) = (self.eh_frame.as_ref()?, self.eh_frame_hdr.as_ref()?);
         let bases = BaseAddresses::default().set_eh_frame(frames.address).set_eh_frame_hdr(index.address);
         let index = EhFrameHdr::new(&index.bytes, LittleEndian).parse(&bases, 8).ok()?;
         let frames = EhFrame::new(&frames.bytes, LittleEndian);
         let entry = index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset).ok()?;
-        Some(entry.initial_address())
+        Some(entry.initial_address()..entry.end_address())
     }
 }
 

@@ -8,12 +8,14 @@ mod names;
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
-pub use frame::{Activity, Frame, FrameId};
+use bytes::Bytes;
+pub use frame::{Activity, Frame, FrameId, Loss};
 use layout::Layout;
 use ptagent_snapshot::{BlobId, ModuleKind, Snapshot};
 use rustc_hash::FxHashMap;
@@ -33,14 +35,30 @@ pub struct Function {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Plain,
+    /// It marks a place for `longjmp`.
+    Setjmp,
     /// An entry of a procedure linkage table.
     Stub,
     /// The entry of that table which leads to the dynamic linker.
     BindingStub,
-    /// A retpoline or a return thunk.
+    /// A retpoline, a return thunk, or the kernel's page for stepping over a probed instruction.
     Thunk,
-    /// The kernel's page for stepping over a probed instruction, or its trampoline.
-    Uprobes,
+}
+
+impl Role {
+    /// Whether it only passes control on, and so is folded into its callee.
+    pub fn is_veneer(self) -> bool {
+        matches!(self, Self::Stub | Self::BindingStub | Self::Thunk)
+    }
+}
+
+/// A stretch of a module that belongs to one function.
+struct Extent {
+    name: String,
+    addresses: Range<u64>,
+    /// It begins with the function's entry.
+    is_entry: bool,
+    role: Role,
 }
 
 /// One of the functions that a place is in, counting those that were inlined.
@@ -59,7 +77,10 @@ pub struct Line {
 
 #[derive(Default)]
 struct Image {
+    contents: Bytes,
     layout: Layout,
+    /// The functions that have been looked up, by their first address, each with its end.
+    functions: RefCell<BTreeMap<u64, (u64, Function)>>,
     /// The files that may hold its symbols, best first.
     files: Vec<PathBuf>,
 }
@@ -75,7 +96,6 @@ pub struct Symbols<'a> {
     symbolizer: Symbolizer,
     images: Vec<OnceCell<Image>>,
     frames: RefCell<Frames>,
-    functions: RefCell<FxHashMap<Place, Function>>,
     scopes: RefCell<FxHashMap<Place, Rc<[Scope]>>>,
     /// The first thing that went wrong with each module.
     warnings: RefCell<BTreeMap<usize, String>>,
@@ -90,7 +110,6 @@ impl<'a> Symbols<'a> {
             symbolizer: builder.enable_auto_reload(false).enable_demangling(false).build(),
             images: snapshot.manifest.modules.iter().map(|_| OnceCell::new()).collect(),
             frames: RefCell::default(),
-            functions: RefCell::default(),
             scopes: RefCell::default(),
             warnings: RefCell::default(),
         }
@@ -125,43 +144,61 @@ impl<'a> Symbols<'a> {
             let frame = self.intern(Frame::Function { name: "[unmapped code]".into(), module: None, inlined: false });
             return Function { frame, at_entry: false, role: Role::Plain };
         };
-        *self.functions.borrow_mut().entry(place).or_insert_with(|| {
-            let (name, at_entry, role) = self.look_up(place);
-            let frame = self.intern(Frame::Function { name: name.into(), module: Some(place.module), inlined: false });
-            Function { frame, at_entry, role }
-        })
+        let image = self.image(place.module);
+        let address = image.layout.address(place.offset);
+        let mut known = image.functions.borrow_mut();
+        let key = address.unwrap_or(u64::MAX - 1);
+        if let Some((&start, &(_, function))) = known.range(..=key).next_back().filter(|&(_, &(end, _))| key < end) {
+            return Function { at_entry: function.at_entry && start == key, ..function };
+        }
+        let Extent { name, addresses, is_entry, role } = address
+            .and_then(|address| self.look_up(place.module, address))
+            .unwrap_or_else(|| self.nameless(place.module, key));
+        let frame = self.intern(Frame::Function { name: name.into(), module: Some(place.module), inlined: false });
+        let function = Function { frame, at_entry: is_entry, role };
+        known.insert(addresses.start, (addresses.end, function));
+        Function { at_entry: is_entry && addresses.start == key, ..function }
     }
 
-    fn look_up(&self, place: Place) -> (String, bool, Role) {
-        let module = &self.snapshot.manifest.modules[place.module];
-        let file = file_name(&module.path);
-        let nameless = || format!("[{}]", file.trim_matches(['[', ']']));
-        match module.kind {
-            ModuleKind::Elf => {}
-            ModuleKind::Anonymous => return ("[generated code]".into(), false, Role::Plain),
-            ModuleKind::Uprobes => return (nameless(), false, Role::Uprobes),
-        }
-        let layout = &self.image(place.module).layout;
-        let Some(address) = layout.address(place.offset) else { return (nameless(), false, Role::Plain) };
+    fn look_up(&self, module: usize, address: u64) -> Option<Extent> {
+        let file = file_name(&self.snapshot.manifest.modules[module].path);
+        let layout = &self.image(module).layout;
         if let Some(stub) = layout.stub(address) {
             let name = format!("{}@plt", stub.symbol.map_or_else(|| file.to_owned(), names::source_name));
-            return (name, stub.address == address, if stub.is_first { Role::BindingStub } else { Role::Stub });
+            let role = if stub.is_first { Role::BindingStub } else { Role::Stub };
+            return Some(Extent { name, addresses: stub.addresses, is_entry: true, role });
         }
-        if let Some(symbol) = self.symbolize(place.module, address, false) {
-            let role = if names::is_thunk(&symbol.name) { Role::Thunk } else { Role::Plain };
-            return (names::source_name(&symbol.name), symbol.offset == 0 && !names::is_cold_part(&symbol.name), role);
+        if let Some(symbol) = self.symbolize(module, address, false) {
+            let size = symbol.size.unwrap_or(0).max(symbol.offset + 1) as u64;
+            let (name, is_entry) = (names::source_name(&symbol.name), !names::is_cold_part(&symbol.name));
+            let addresses = symbol.addr..symbol.addr.saturating_add(size);
+            return Some(Extent { role: names::role(&name), name, addresses, is_entry });
         }
-        match layout.function_start(address) {
-            Some(start) => (format!("{file}+{start:#x}"), start == address, Role::Plain),
-            None => (nameless(), false, Role::Plain),
-        }
+        let addresses = layout.function(address)?;
+        Some(Extent { name: format!("{file}+{:#x}", addresses.start), addresses, is_entry: true, role: Role::Plain })
+    }
+
+    /// What stands for all the code of a module that has no name.
+    fn nameless(&self, module: usize, address: u64) -> Extent {
+        let module = &self.snapshot.manifest.modules[module];
+        let name = match module.kind {
+            ModuleKind::Anonymous => "[generated code]".to_owned(),
+            _ => format!("[{}]", file_name(&module.path).trim_matches(['[', ']'])),
+        };
+        let role = if module.kind == ModuleKind::Uprobes { Role::Thunk } else { Role::Plain };
+        Extent { name, addresses: address..address.saturating_add(1), is_entry: false, role }
+    }
+
+    /// A module's bytes, or none if the recording lacks them.
+    pub fn contents(&self, module: usize) -> &[u8] {
+        &self.image(module).contents
     }
 
     /// The function that holds a place, then those inlined there, outermost first.
     pub fn scopes(&self, place: Option<Place>) -> Rc<[Scope]> {
         let function = self.function(place);
         let bare = || Rc::from([Scope { frame: function.frame, line: None }]);
-        let Some(place) = place.filter(|_| function.role == Role::Plain) else { return bare() };
+        let Some(place) = place.filter(|_| !function.role.is_veneer()) else { return bare() };
         let look_up = || {
             let address = self.image(place.module).layout.address(place.offset)?;
             let symbol = self.symbolize(place.module, address, true)?;
@@ -195,15 +232,25 @@ impl<'a> Symbols<'a> {
     fn image(&self, index: usize) -> &Image {
         self.images[index].get_or_init(|| {
             let (module, blobs) = (&self.snapshot.manifest.modules[index], &self.snapshot.blobs);
-            let layout = match module.contents.filter(|_| module.kind == ModuleKind::Elf).map(|id| blobs.bytes(id)) {
-                None if module.kind != ModuleKind::Elf => return Image::default(),
+            let contents = match module.contents.map(|id| blobs.bytes(id)) {
+                None if module.kind != ModuleKind::Elf => Ok(Bytes::new()),
                 None => Err("the recording has no copy of it".to_owned()),
-                Some(Err(cause)) => Err(cause.to_string()),
-                Some(Ok(bytes)) => Layout::parse(&bytes).map_err(|cause| cause.to_string()),
+                Some(bytes) => bytes.map_err(|cause| cause.to_string()),
             };
-            let Ok(layout) = layout.map_err(|cause| self.warn(index, "names", cause)) else { return Image::default() };
-            let path = |id: BlobId| blobs.path(id).map_err(|cause| self.warn(index, "names or lines", cause)).ok();
-            Image { layout, files: [module.debug, module.contents].into_iter().flatten().filter_map(path).collect() }
+            let mut image = Image::default();
+            match contents {
+                Err(cause) => self.warn(index, "code and names", cause),
+                Ok(contents) if module.kind != ModuleKind::Elf => image.contents = contents,
+                Ok(contents) => {
+                    image.layout =
+                        Layout::parse(&contents).map_err(|cause| self.warn(index, "names", cause)).unwrap_or_default();
+                    let path =
+                        |id: BlobId| blobs.path(id).map_err(|cause| self.warn(index, "names or lines", cause)).ok();
+                    image.files = [module.debug, module.contents].into_iter().flatten().filter_map(path).collect();
+                    image.contents = contents;
+                }
+            }
+            image
         })
     }
 

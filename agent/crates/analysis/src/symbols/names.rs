@@ -2,6 +2,8 @@
 
 use cpp_demangle::DemangleOptions;
 
+use super::Role;
+
 /// What compilers append to the pieces and copies of a function.
 const CLONE_MARKS: [&str; 9] =
     ["cold", "part", "isra", "constprop", "lto_priv", "llvm", "localalias", "__uniq", "abi0"];
@@ -24,11 +26,13 @@ pub fn is_cold_part(symbol: &str) -> bool {
     symbol[without_clone_suffix(symbol).len()..].contains(".cold")
 }
 
-/// Whether the symbol is a retpoline or a return thunk, which stands in for one branch instruction.
-pub fn is_thunk(symbol: &str) -> bool {
-    ["__x86_indirect_thunk", "__x86_return_thunk", "__llvm_retpoline_", "runtime.retpoline"]
-        .iter()
-        .any(|prefix| symbol.starts_with(prefix))
+pub fn role(name: &str) -> Role {
+    const THUNKS: [&str; 4] = ["__x86_indirect_thunk", "__x86_return_thunk", "__llvm_retpoline_", "runtime.retpoline"];
+    match name.trim_start_matches('_') {
+        "setjmp" | "sigsetjmp" => Role::Setjmp,
+        _ if THUNKS.iter().any(|prefix| name.starts_with(prefix)) => Role::Thunk,
+        _ => Role::Plain,
+    }
 }
 
 fn without_clone_suffix(symbol: &str) -> &str {

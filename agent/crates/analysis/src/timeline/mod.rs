@@ -1,10 +1,20 @@
 //! Replays a recording as nested spans, thread by thread. Both recorders meet here.
 
+mod locate;
+mod marker;
 pub mod sampled;
+mod stack;
+pub mod traced;
 
+use self::locate::Locator;
+use self::marker::Marker;
 use crate::Error;
 use crate::recording::{Recording, ThreadId};
 use crate::symbols::FrameId;
+use crate::trace::Trace;
+
+/// About the longest that a probe takes.
+const PROBE_NS: u64 = 20_000;
 
 /// What is known of a span's beginning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +62,28 @@ pub trait Sink {
     fn estimate(&mut self, _thread: ThreadId, _duration: u64, _samples: u32) {}
 }
 
+impl<A: Sink, B: Sink> Sink for (A, B) {
+    fn enter(&mut self, thread: ThreadId, time: u64, span: Span) {
+        self.0.enter(thread, time, span);
+        self.1.enter(thread, time, span);
+    }
+
+    fn leave(&mut self, thread: ThreadId, time: u64) {
+        self.0.leave(thread, time);
+        self.1.leave(thread, time);
+    }
+
+    fn enclose(&mut self, thread: ThreadId, frame: FrameId) {
+        self.0.enclose(thread, frame);
+        self.1.enclose(thread, frame);
+    }
+
+    fn estimate(&mut self, thread: ThreadId, duration: u64, samples: u32) {
+        self.0.estimate(thread, duration, samples);
+        self.1.estimate(thread, duration, samples);
+    }
+}
+
 /// Which sampled stacks get their inlined frames, for which debug data must be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detail {
@@ -64,8 +96,23 @@ pub enum Detail {
 pub struct Outcome {
     /// How much of it the recorder does not cover.
     pub uncovered: u64,
+    /// Its span is that of a function's call. If not, it is outermost, and holds the thread's whole stacks.
+    pub is_one_call: bool,
 }
 
 pub fn replay(recording: &Recording, detail: Detail, sink: &mut impl Sink) -> Result<Outcome, Error> {
-    Ok(sampled::replay(recording, detail, sink))
+    if recording.manifest.pt.is_none() {
+        return Ok(sampled::replay(recording, detail, sink));
+    }
+    let trace = Trace::new(recording)?;
+    let Some((trigger, call)) = recording.timed() else {
+        traced::replay(recording, &trace, None, sink);
+        return Ok(Outcome::default());
+    };
+    let slack = trace.tolerance.saturating_add(PROBE_NS);
+    let mut locator = Locator::new(recording, trigger, call.clone(), slack);
+    traced::replay(recording, &trace, Some(trigger.thread), &mut locator);
+    let mut marker = Marker::new(recording, trigger, call, slack, locator.finish(), sink);
+    traced::replay(recording, &trace, None, &mut marker);
+    Ok(marker.finish())
 }

@@ -31,6 +31,7 @@ pub fn replay(recording: &Recording, detail: Detail, sink: &mut impl Sink) -> Ou
                 painter.paint_call(call.clone(), &base, &callers);
                 painter.paint(call.end..window.end, &[], whole);
                 let covered = window.start.max(recording.manifest.stacks_since)..window.end;
+                outcome.is_one_call = trigger.is_call;
                 outcome.uncovered = length(&call) - length(&overlap(&call, &covered));
             }
         }
@@ -101,17 +102,17 @@ impl<'a> Callers<'a> {
     }
 
     /// The part of a stack that lies within the call.
-    fn within(&self, stack: &Stack) -> Vec<Span> {
+    pub fn within(&self, stack: &Stack, inlined: bool) -> Vec<Span> {
         let (recording, &Trigger { thread, frame, .. }) = (self.recording, self.trigger);
         if !self.trigger.is_call {
-            return spans(recording, thread, stack, 0, true);
+            return spans(recording, thread, stack, 0, inlined);
         }
         let functions = functions(recording, thread, stack);
         let depth = self.depth_in(&functions, stack.truncated).or_else(|| functions.iter().position(|&f| f == frame));
         let Some(depth) = depth else {
-            return spans(recording, thread, &Stack { truncated: true, ..stack.clone() }, 0, true);
+            return spans(recording, thread, &Stack { truncated: true, ..stack.clone() }, 0, inlined);
         };
-        let mut within = spans(recording, thread, &Stack { truncated: false, ..stack.clone() }, depth, true);
+        let mut within = spans(recording, thread, &Stack { truncated: false, ..stack.clone() }, depth, inlined);
         match within.first_mut() {
             Some(first) if first.frame == frame => drop(within.remove(0)),
             // The function left by a tail call, from a place that no stack shows.
@@ -161,7 +162,7 @@ impl<S: Sink> Painter<'_, S> {
         if time.start < covered.start {
             self.advance(time.start..covered.start, &unrecorded);
         }
-        self.paint(covered.clone(), base, |stack| callers.within(stack));
+        self.paint(covered.clone(), base, |stack| callers.within(stack, true));
         if covered.end < time.end {
             self.advance(covered.end..time.end, &unrecorded);
         }
