@@ -7,7 +7,7 @@ use crate::{Code, Tag};
 
 /// Instructions in a block. This also ends one that jumps in a circle.
 const LONGEST: u16 = 128;
-const RECENT_BITS: u32 = 12;
+const RECENT_BITS: u32 = 13;
 
 /// How a block ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,13 +50,26 @@ pub(crate) struct Block {
 /// What has been decoded in one address space, for any number of buffers.
 ///
 /// New mappings need no care. [`clear`](Self::clear) the cache when code that may have run is replaced.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Cache {
     pub(crate) blocks: Vec<Block>,
     by_start: FxHashMap<u64, u32>,
     /// Guesses at `by_start`, which are cheaper to check than it is to search.
-    recent: Vec<u32>,
+    recent: Box<[u32; 1 << RECENT_BITS]>,
     insns: FxHashMap<(u64, u8), Insn>,
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        let recent = Box::new([u32::MAX; _]);
+        Self { blocks: Vec::new(), by_start: FxHashMap::default(), recent, insns: FxHashMap::default() }
+    }
+}
+
+/// The place for `address` in `Cache::recent`.
+#[inline]
+fn slot(address: u64) -> usize {
+    ((address as u32).wrapping_mul(0x9e37_79b1) >> (32 - RECENT_BITS)) as usize
 }
 
 impl Cache {
@@ -81,42 +94,30 @@ impl Cache {
         }
     }
 
+    /// The block at `index`, if there is one and it is decoded.
+    #[inline]
+    pub(crate) fn decoded(&self, index: u32) -> Option<(u32, &Block)> {
+        self.blocks.get(index as usize).filter(|block| block.exit != Exit::Undecoded).map(|block| (index, block))
+    }
+
+    /// The decoded block that starts at `address`, if it has been found lately.
+    #[inline]
+    pub(crate) fn recent(&self, address: u64) -> Option<(u32, &Block)> {
+        let index = self.recent[slot(address)];
+        self.blocks.get(index as usize).filter(|block| block.start == address).map(|block| (index, block))
+    }
+
     /// The decoded block of 64-bit code that starts at `address`, if there is code.
-    #[inline]
     pub(crate) fn find(&mut self, code: &mut dyn Code, address: u64) -> Option<u32> {
-        let slot = ((address ^ address >> RECENT_BITS) & ((1 << RECENT_BITS) - 1)) as usize;
-        match self.recent.get(slot) {
-            Some(&index) if self.blocks[index as usize].start == address => Some(index),
-            _ => self.search(code, address, slot),
-        }
-    }
-
-    /// `guess`, if it is the decoded block that starts at `address`.
-    #[inline]
-    pub(crate) fn confirm(&self, guess: u32, address: u64) -> Option<u32> {
-        let block = self.blocks.get(guess as usize)?;
-        (block.start == address && block.exit != Exit::Undecoded).then_some(guess)
-    }
-
-    /// Decodes a block if it has not been, and says whether there was code for it.
-    #[inline]
-    pub(crate) fn is_decoded(&mut self, code: &mut dyn Code, index: u32) -> bool {
-        self.blocks[index as usize].exit != Exit::Undecoded || self.decode(code, index)
-    }
-
-    #[inline(never)]
-    fn search(&mut self, code: &mut dyn Code, address: u64, slot: usize) -> Option<u32> {
         let index = match self.by_start.get(&address) {
             Some(&index) => index,
             None if code.bytes(address).is_empty() => return None,
             None => self.link(address),
         };
-        if !self.is_decoded(code, index) {
+        if self.decoded(index).is_none() && !self.decode(code, index) {
             return None;
         }
-        // Every guess must be a decoded block.
-        self.recent.resize(1 << RECENT_BITS, index);
-        self.recent[slot] = index;
+        self.recent[slot(address)] = index;
         Some(index)
     }
 

@@ -7,6 +7,9 @@ use crate::Config;
 
 /// Fractional bits in a rate.
 const FRACTION: u32 = 20;
+/// Bounds that no CPU reaches, and whose product fits.
+const HIGHEST_RATE: u64 = 256 << FRACTION;
+const MOST_CYCLES: u64 = 1 << 35;
 
 /// What is known of the crystal counter.
 #[derive(Clone, Copy)]
@@ -127,9 +130,12 @@ impl Clock {
     #[inline]
     pub fn cyc(&mut self, cycles: u64) {
         self.cycles = self.cycles.wrapping_add(cycles);
-        let ticks = cycles.saturating_mul(self.rate).saturating_add(1 << (FRACTION - 1)) >> FRACTION;
-        self.now = self.now.saturating_add(ticks.saturating_sub(self.counted));
-        self.counted = 0;
+        let mut ticks = (cycles.min(MOST_CYCLES) * self.rate + (1 << (FRACTION - 1))) >> FRACTION;
+        if self.counted != 0 {
+            std::hint::cold_path();
+            ticks = ticks.saturating_sub(std::mem::take(&mut self.counted));
+        }
+        self.now = self.now.wrapping_add(ticks);
     }
 
     /// A CBR outside PSB+ announces a change, which voids what has been measured.
@@ -157,7 +163,8 @@ impl Clock {
     /// Takes the rate from the stretch between `mark` and the anchor, if it had any cycles.
     fn measure(&mut self, mark: Option<(u64, u64)>) -> bool {
         let Some((time, cycles)) = mark.filter(|&(_, cycles)| cycles != self.cycles) else { return false };
-        self.rate = self.anchor.saturating_sub(time).saturating_mul(1 << FRACTION) / self.cycles.wrapping_sub(cycles);
+        let ticks = self.anchor.saturating_sub(time).saturating_mul(1 << FRACTION);
+        self.rate = HIGHEST_RATE.min(ticks / self.cycles.wrapping_sub(cycles));
         true
     }
 }

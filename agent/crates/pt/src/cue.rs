@@ -1,14 +1,16 @@
 //! Packets to cues: only what the walk through the code needs, timed, with each FUP's meaning settled.
 
-use crate::packet::{self, IP_BYTES, MTC, Packet, TIP, expand_ip};
-use crate::reader::{Packets, is_cut_cyc};
+use std::hint::select_unpredictable;
+
+use crate::packet::{self, Packet, expand_ip};
+use crate::reader::Packets;
 use crate::tnt::{self, Bits};
 use crate::{Gap, Tsx};
 
 /// Cues made at a time: few enough to stay in the L1 cache.
 const BATCH: usize = 256;
 /// How many cues can be looked at after [`Cues::top_up`].
-pub(crate) const LOOKAHEAD: usize = 8;
+const LOOKAHEAD: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CueKind {
@@ -84,9 +86,11 @@ enum Expect {
 /// A queue of cues that always ends in `More`, `End` or `Cut`.
 #[derive(Clone)]
 pub(crate) struct Cues<'t> {
-    pub queue: Vec<Cue>,
+    /// A packet makes at most two cues, and one more ends the queue.
+    queue: Box<[Cue; BATCH + 2]>,
+    len: usize,
     /// The index of the next cue.
-    pub at: usize,
+    at: usize,
     /// How many cues have left the queue.
     dropped: usize,
     packets: Packets<'t>,
@@ -106,8 +110,9 @@ pub(crate) struct Cues<'t> {
 
 impl<'t> Cues<'t> {
     pub fn new(packets: Packets<'t>, cut: usize) -> Self {
-        let mut cues = Self {
-            queue: Vec::new(),
+        Self {
+            queue: Box::new([Cue { kind: CueKind::More, bitness: 64, ip: 0, bits: Bits::NONE, time: 0 }; _]),
+            len: 1,
             at: 0,
             dropped: 0,
             psb: packets.offset,
@@ -120,9 +125,7 @@ impl<'t> Cues<'t> {
             ratio: 0,
             time: 0,
             ceiling: u64::MAX,
-        };
-        cues.push(CueKind::More, 0);
-        cues
+        }
     }
 
     /// Makes the cues end after the PSB at `offset`.
@@ -151,13 +154,40 @@ impl<'t> Cues<'t> {
     }
 
     pub fn peek(&self, ahead: usize) -> Cue {
-        self.queue[(self.at + ahead).min(self.queue.len() - 1)]
+        self.queue[(self.at + ahead).min(self.len - 1)]
+    }
+
+    /// The kinds and addresses of the next few cues that bear on the flow.
+    pub fn upcoming(&self) -> impl Iterator<Item = (CueKind, u64)> {
+        let cues = self.pending().iter().take(LOOKAHEAD).map(|cue| (cue.kind, cue.ip));
+        cues.filter(|(kind, _)| !matches!(kind, CueKind::Paging | CueKind::Frequency(_) | CueKind::TsxUnseen(_)))
     }
 
     pub fn take(&mut self) -> Cue {
         let cue = self.peek(0);
-        self.at = (self.at + 1).min(self.queue.len() - 1);
+        self.at = (self.at + 1).min(self.len - 1);
         cue
+    }
+
+    /// Takes the address of the next cue, a `Tip`, and leaves its outcomes.
+    pub fn take_address(&mut self) {
+        if self.peek(0).bits.is_empty() {
+            self.take();
+        } else {
+            self.queue[self.at].kind = CueKind::Tnt;
+        }
+    }
+
+    /// The cues that have been made and not taken.
+    #[inline]
+    pub fn pending(&self) -> &[Cue] {
+        &self.queue[self.at..self.len]
+    }
+
+    /// Takes all but so many of the pending cues.
+    #[inline]
+    pub fn leave(&mut self, pending: usize) {
+        self.at = self.len - pending;
     }
 
     /// How many cues have been taken.
@@ -176,8 +206,8 @@ impl<'t> Cues<'t> {
     }
 
     fn refill(&mut self) {
-        self.queue.pop();
-        self.queue.drain(..self.at);
+        self.queue.copy_within(self.at..self.len - 1, 0);
+        self.len -= self.at + 1;
         self.dropped += std::mem::take(&mut self.at);
         let last = loop {
             if self.psb >= self.cut && !matches!(self.expect, Expect::Status { .. }) {
@@ -186,65 +216,75 @@ impl<'t> Cues<'t> {
             if self.tracing && self.expect == Expect::Anything && self.packets.context.item_bytes == 0 {
                 self.read_common();
             }
-            if self.queue.len() >= BATCH {
+            if self.len >= BATCH {
                 break CueKind::More;
             }
             let Some(timed) = self.packets.next() else { break CueKind::End };
-            if timed.packet == Packet::Psb {
-                self.psb = timed.offset;
-                self.ceiling = self.packets.next_psb_time().filter(|&time| time >= self.time).unwrap_or(u64::MAX);
-            } else {
-                self.time = self.time.max(timed.time.min(self.ceiling));
+            match (timed.packet, self.expect) {
+                (Packet::Psb, _) => self.psb = timed.offset,
+                (Packet::Tsc(_), Expect::Status { .. }) => {
+                    self.ceiling = self.packets.next_psb_time().filter(|&time| time >= self.time).unwrap_or(u64::MAX);
+                }
+                _ => {}
             }
+            self.time = self.time.max(timed.time.min(self.ceiling));
             self.interpret(timed.packet);
         };
         self.push(last, 0);
     }
 
-    /// Reads TIP, short TNT, CYC, MTC and PAD, which are nearly all of a trace, until something else comes.
+    /// Reads TIP, short TNT, short CYC and PAD, which are nearly all of a trace, until something else comes.
+    #[inline(never)]
     fn read_common(&mut self) {
-        let packets = &mut self.packets;
-        let mut rest = &packets.trace[packets.offset..packets.limit];
-        let (mut ip, mut time) = (packets.context.last_ip, self.time);
-        while let Some(window) = rest.first_chunk::<24>()
-            && self.queue.len() < BATCH
+        let segment = &self.packets.trace[..self.packets.limit];
+        let (mut offset, mut ip) = (self.packets.offset, self.packets.context.last_ip);
+        let (mut time, mut len) = (self.time, self.len);
+        let (queue, clock, bitness, ceiling) = (&mut *self.queue, &mut self.packets.clock, self.bitness, self.ceiling);
+        while len < BATCH
+            && let Some(window) = segment.get(offset..).and_then(<[u8]>::first_chunk::<24>)
         {
             let eight = |at: usize| *window[at & 15..].first_chunk::<8>().expect("the window is long enough");
             let header = window[0];
-            let ip_bytes = usize::from(IP_BYTES[usize::from(header >> 5)]);
-            let (kind, len) = if header & 0x1f == TIP && ip_bytes != 0 {
+            let (kind, bits);
+            if packet::branch_len(header) > 1 {
                 ip = expand_ip(header, u64::from_le_bytes(eight(1)), ip);
-                (CueKind::Tip, 1 + ip_bytes)
+                let tip_len = 1 + packet::ip_bytes(header);
+                let (gathered, tnt_len) = Bits::gather(eight(tip_len));
+                (kind, bits) = (CueKind::Tip, gathered);
+                offset += tip_len + tnt_len;
+            } else if let Some((cycles, cyc_len)) = packet::short_cyc(header, window[1]) {
+                // A CYC comes before a TIP about as often as before a TNT, so the two are read without a branch.
+                let next = select_unpredictable(cyc_len == 1, window[1], window[2]);
+                let next_len = packet::branch_len(next);
+                if next_len == 0 {
+                    break;
+                }
+                clock.cyc(cycles);
+                time = time.max(clock.now.min(ceiling));
+                let is_tip = next & 1 != 0;
+                ip = select_unpredictable(is_tip, expand_ip(next, u64::from_le_bytes(eight(cyc_len + 1)), ip), ip);
+                (kind, bits) = (select_unpredictable(is_tip, CueKind::Tip, CueKind::Tnt), Bits::short(next));
+                offset += cyc_len + next_len;
             } else if tnt::is_short(header) {
-                (CueKind::Tnt, 0)
-            } else {
-                let len = match header {
-                    _ if header & 3 == 3 && !is_cut_cyc(window) => {
-                        let Ok((cycles, len)) = packet::cyc(window) else { break };
-                        packets.clock.cyc(cycles);
-                        len
-                    }
-                    MTC => {
-                        packets.clock.mtc(window[1]);
-                        2
-                    }
-                    0 => 1,
-                    _ => break,
-                };
-                time = time.max(packets.clock.now.min(self.ceiling));
-                rest = &rest[len..];
+                let (gathered, tnt_len) = Bits::gather(eight(0));
+                (kind, bits) = (CueKind::Tnt, gathered);
+                offset += tnt_len;
+            } else if header == 0 {
+                offset += 1;
                 continue;
-            };
-            let (bits, tnt_len) = Bits::gather(eight(len));
-            self.queue.push(Cue { kind, bitness: self.bitness, ip, bits, time });
-            rest = &rest[len + tnt_len..];
+            } else {
+                break;
+            }
+            queue[len] = Cue { kind, bitness, ip, bits, time };
+            len += 1;
         }
-        packets.offset = packets.limit - rest.len();
-        (packets.context.last_ip, self.time) = (ip, time);
+        (self.packets.offset, self.packets.context.last_ip) = (offset, ip);
+        (self.time, self.len) = (time, len);
     }
 
     fn push(&mut self, kind: CueKind, ip: u64) {
-        self.queue.push(Cue { kind, bitness: self.bitness, ip, bits: Bits::NONE, time: self.time });
+        self.queue[self.len] = Cue { kind, bitness: self.bitness, ip, bits: Bits::NONE, time: self.time };
+        self.len += 1;
     }
 
     /// Pushes a cue that settles whether tracing is on, and leaves nothing to be expected.
@@ -278,7 +318,7 @@ impl<'t> Cues<'t> {
             (Packet::Tnt { count: 0, .. }, _) => {}
             (Packet::Tnt { bits, count }, _) => {
                 self.settle(CueKind::Tnt, 0, true);
-                self.queue.last_mut().expect("just pushed").bits = Bits::new(bits, count);
+                self.queue[self.len - 1].bits = Bits::new(bits, count);
             }
             (Packet::Tip(Some(ip)), _) => self.settle(CueKind::Tip, ip, true),
             (Packet::TipPge(Some(ip)), expect) => {

@@ -5,9 +5,8 @@ use std::fmt;
 use crate::{Tsx, tnt};
 
 pub(crate) const PSB: [u8; 16] = *b"\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82";
-pub(crate) const MTC: u8 = 0x59;
 /// The low five bits of a TIP's first byte.
-pub(crate) const TIP: u8 = 0x0d;
+const TIP: u8 = 0x0d;
 
 /// A packet, named as in Intel's manual. Addresses are decompressed, and `None` where the CPU suppressed them. A `fup`
 /// field says that the next FUP belongs to the packet.
@@ -114,8 +113,11 @@ pub(crate) struct Context {
     pub item_bytes: u8,
 }
 
-/// The payload's length for each value of an address packet's top three bits; 0 if there is no address.
-pub(crate) const IP_BYTES: [u8; 8] = [0, 2, 4, 6, 6, 0, 8, 0];
+/// The length of an address packet's payload; 0 if there is no address.
+#[inline]
+pub(crate) const fn ip_bytes(header: u8) -> usize {
+    0x0806_6420 >> (header >> 3 & 0x1c) & 15
+}
 
 /// Expands an address. `payload` may hold anything beyond the packet's end.
 #[inline]
@@ -126,9 +128,32 @@ pub(crate) fn expand_ip(header: u8, payload: u64, last_ip: u64) -> u64 {
     payload & SENT[form] | rest & !SENT[form]
 }
 
-/// The count and the length of the CYC packet that `bytes` begins with.
+/// The length of the packet that `header` begins if it is a short TNT or a TIP with an address, else 0.
 #[inline]
-pub(crate) fn cyc(bytes: &[u8]) -> Result<(u64, usize), Malformed> {
+pub(crate) fn branch_len(header: u8) -> usize {
+    const TABLE: [u8; 256] = {
+        let mut table = [0; 256];
+        let mut header = u8::MAX;
+        while header > 0 {
+            let is_tip = header & 0x1f == TIP && ip_bytes(header) != 0;
+            table[header as usize] = if is_tip { 1 + ip_bytes(header) as u8 } else { tnt::is_short(header) as u8 };
+            header -= 1;
+        }
+        table
+    };
+    TABLE[usize::from(header)].into()
+}
+
+/// The count and the length of the CYC packet that begins with these bytes, if there is one and it has no third.
+#[inline]
+pub(crate) fn short_cyc(first: u8, second: u8) -> Option<(u64, usize)> {
+    let long = first >> 2 & 1;
+    let second = second * long;
+    (first & 3 == 3 && second & 1 == 0).then(|| (u64::from(first >> 3) | u64::from(second) << 4, 1 + usize::from(long)))
+}
+
+/// The count and the length of the CYC packet that `bytes` begins with.
+fn cyc(bytes: &[u8]) -> Result<(u64, usize), Malformed> {
     let (mut cycles, mut more, mut len) = (u64::from(bytes[0] >> 3), bytes[0] & 4 != 0, 1);
     while more {
         if len == 9 {
@@ -162,7 +187,7 @@ impl Context {
             0x00 => (Packet::Pad, 1),
             0x02 => extended(bytes)?,
             0x19 => (Packet::Tsc(field(bytes, 1, 8)?), 8),
-            MTC => (Packet::Mtc(field(bytes, 1, 2)? as u8), 2),
+            0x59 => (Packet::Mtc(field(bytes, 1, 2)? as u8), 2),
             0x99 => (mode(field(bytes, 1, 2)? as u8)?, 2),
             0xd9 => {
                 let flags = field(bytes, 1, 2)?;
@@ -197,7 +222,7 @@ impl Context {
             0x1d => Packet::Fup,
             _ => return Err(Malformed::Invalid),
         };
-        match usize::from(IP_BYTES[usize::from(header >> 5)]) {
+        match ip_bytes(header) {
             0 if header >> 5 == 0 => Ok((packet(None), 1)),
             0 => Err(Malformed::Invalid),
             len => {

@@ -98,8 +98,7 @@ impl<'t> Packets<'t> {
 }
 
 /// Erratum SKD007: whether `bytes` begins with the first byte of a longer CYC, and then an OVF.
-#[inline]
-pub(crate) fn is_cut_cyc(bytes: &[u8]) -> bool {
+fn is_cut_cyc(bytes: &[u8]) -> bool {
     matches!(bytes, [first, 0x02, 0xf3, ..] if first & 7 == 7)
 }
 

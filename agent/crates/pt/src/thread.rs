@@ -71,11 +71,16 @@ impl Place {
 }
 
 /// Whether `address`, in a uprobe page, begins a slot for stepping.
-pub(crate) fn is_slot(address: u64) -> bool {
-    address.is_multiple_of(SLOT) && !is_trampoline(address)
+pub(crate) fn begins_slot(address: u64) -> bool {
+    address.is_multiple_of(SLOT) && !in_trampoline(address)
 }
 
 /// Whether `address`, in a uprobe page, begins the trampoline.
-pub(crate) fn is_trampoline(address: u64) -> bool {
+pub(crate) fn begins_trampoline(address: u64) -> bool {
     address.is_multiple_of(PAGE)
+}
+
+/// Whether `address`, in a uprobe page, lies before the slots.
+pub(crate) fn in_trampoline(address: u64) -> bool {
+    address % PAGE < SLOT
 }

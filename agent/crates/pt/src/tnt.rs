@@ -17,7 +17,7 @@ const SHORT: [u8; 256] = {
 
 /// Whether `byte` is a short TNT packet. 0 is PAD, and 2 begins a longer packet.
 #[inline]
-pub(crate) fn is_short(byte: u8) -> bool {
+pub(crate) const fn is_short(byte: u8) -> bool {
     byte & 1 == 0 && byte > 2
 }
 
@@ -29,20 +29,32 @@ impl Bits {
         Self((bits << 1 | 1) << (63 - count))
     }
 
+    /// The outcomes in `byte`: none if it is no short TNT packet.
+    #[inline]
+    pub fn short(byte: u8) -> Self {
+        Self(u64::from(SHORT[usize::from(byte)]) << 56)
+    }
+
     /// Joins the short TNT packets that `bytes` begins with, up to the first that is not full, and counts them. Their
     /// number is unpredictable, so this does not branch.
     #[inline]
     pub fn gather(bytes: [u8; 8]) -> (Self, usize) {
         const EACH: u64 = 0x0101_0101_0101_0101;
-        let word = u64::from_be_bytes(bytes);
-        let full = ((word & (0x81 * EACH) ^ (0x80 * EACH)) | 1).leading_zeros() / 8;
+        // The count decides where the next packet is, so it takes the shortest way. Each byte is judged in its top bit.
+        let word = u64::from_le_bytes(bytes);
+        let above_two = ((word & (0x7c * EACH)) + 0x7c * EACH) | word;
+        let after_full = word << 8 | 0x80;
+        let count = ((!(above_two & after_full) | word << 7) & (0x80 * EACH) | 1 << 63).trailing_zeros() / 8;
+
+        let word = word.swap_bytes();
         let sixes = word >> 1 & (0x3f * EACH);
         let twelves = (sixes & 0x3f00_3f00_3f00_3f00) >> 2 | sixes & 0x003f_003f_003f_003f;
         let halves = (twelves & 0x0fff_0000_0fff_0000) >> 4 | twelves & 0x0000_0fff_0000_0fff;
         let joined = (halves >> 32) << 40 | (halves & 0xff_ffff) << 16;
-        let last = SHORT[usize::from((word << (8 * full) >> 56) as u8)];
-        let bits = joined & !(u64::MAX >> (6 * full)) | u64::from(last) << 56 >> (6 * full);
-        (Self(bits), full as usize + usize::from(last != 0x80))
+        let full = count.saturating_sub(1);
+        let last = Self::short(bytes[full as usize & 7]);
+        let bits = joined & !(u64::MAX >> (6 * full)) | last.0 >> (6 * full);
+        (Self(bits), count as usize)
     }
 
     #[inline]

@@ -1,8 +1,10 @@
 //! The fast path: from block to block while the trace holds only TNT and TIP.
 
 use super::State;
+use super::returns::Returns;
 use crate::cache::{Block, Cache, Exit};
-use crate::cue::CueKind;
+use crate::cue::{Cue, CueKind};
+use crate::tnt::Bits;
 use crate::{Code, Event, Kind};
 
 impl State<'_> {
@@ -14,117 +16,156 @@ impl State<'_> {
         }
         let Some(mut index) = cache.find(code, self.ip) else { return };
         loop {
-            index = self.follow_batch(index, code, cache, sink);
-            let block = &cache.blocks[index as usize];
-            self.ip = block.start;
-            let goes_on = match block.exit {
-                Exit::Undecoded => cache.decode(code, index),
-                _ if self.patience == 0 => self.renew_patience(),
-                _ => self.cues.top_up(),
-            };
-            if !goes_on {
+            index = self.follow_batch(index, cache, sink);
+            if !self.clear_the_way(index, code, cache) {
+                self.ip = cache.blocks[index as usize].start;
                 return;
             }
         }
     }
 
-    /// Returns the first block that it cannot finish, having used none of the trace for it.
-    #[inline]
-    fn follow_batch(
-        &mut self,
-        mut index: u32,
-        code: &mut dyn Code,
-        cache: &mut Cache,
-        sink: &mut impl FnMut(Event),
-    ) -> u32 {
-        let mut cues = &self.cues.queue[self.cues.at..];
-        let (mut bits, mut time, mut instructions) = (self.bits, self.time, self.instructions);
-
-        'blocks: while let [cue, later @ ..] = cues {
-            let mut block = &cache.blocks[index as usize];
-            while block.exit == Exit::Conditional {
-                if bits.is_empty() {
-                    if cue.kind != CueKind::Tnt {
-                        break 'blocks;
-                    }
-                    (bits, time, cues) = (cue.bits, cue.time, later);
-                    continue 'blocks;
-                }
-                instructions += u64::from(block.instructions);
-                index = block.next[usize::from(bits.take())];
-                block = &cache.blocks[index as usize];
-            }
-
-            let Block { branch: from, exit, next, instructions: count, .. } = *block;
-            let return_address = from.wrapping_add(block.len.into());
-            let (kind, to) = match exit {
-                Exit::Call | Exit::JumpOut | Exit::Continues => {
-                    if !cue.is_branch() && bits.is_empty() || self.patience == 0 {
-                        break;
-                    }
-                    if exit == Exit::Continues {
-                        self.patience -= 1;
-                        (index, instructions) = (next[0], instructions + u64::from(count));
-                        continue;
-                    }
-                    if !cache.is_decoded(code, next[1]) {
-                        break;
-                    }
-                    self.patience -= 1;
-                    if exit == Exit::Call {
-                        self.returns.push(return_address, next[0]);
-                        (Kind::Call { return_address }, next[1])
-                    } else {
-                        (Kind::Jump { indirect: false }, next[1])
-                    }
-                }
-                Exit::Return if !bits.is_empty() => {
-                    let Some((address, guess)) = self.returns.last().filter(|_| bits.first()) else { break };
-                    let Some(to) = cache.confirm(guess, address).or_else(|| cache.find(code, address)) else { break };
-                    bits.take();
-                    self.returns.pop();
-                    (Kind::Return, to)
-                }
-                Exit::ConditionalOut if !bits.is_empty() => {
-                    if !bits.first() {
-                        bits.take();
-                        (index, instructions) = (next[0], instructions + u64::from(count));
-                        continue;
-                    }
-                    if !cache.is_decoded(code, next[1]) {
-                        break;
-                    }
-                    bits.take();
-                    (Kind::Jump { indirect: false }, next[1])
-                }
-                Exit::Return | Exit::ConditionalOut if cue.kind == CueKind::Tnt => {
-                    (bits, time, cues) = (cue.bits, cue.time, later);
-                    continue;
-                }
-                Exit::Return | Exit::IndirectCall | Exit::IndirectJump
-                    if cue.kind == CueKind::Tip && bits.is_empty() =>
-                {
-                    let Some(to) = cache.find(code, cue.ip) else { break };
-                    (bits, time, cues) = (cue.bits, cue.time, later);
-                    if exit == Exit::Return {
-                        self.returns.pop();
-                        (Kind::Return, to)
-                    } else if exit == Exit::IndirectCall {
-                        self.returns.push(return_address, next[0]);
-                        (Kind::Call { return_address }, to)
-                    } else {
-                        (Kind::Jump { indirect: true }, to)
-                    }
-                }
-                _ => break,
-            };
-            (index, instructions) = (to, instructions + u64::from(count));
-            let target = &cache.blocks[to as usize];
-            sink(Event { kind, time, from, to: target.start, tag: target.tag, instructions });
+    /// Supplies what the block at `index` lacked, and says whether there was such a thing.
+    fn clear_the_way(&mut self, index: u32, code: &mut dyn Code, cache: &mut Cache) -> bool {
+        if self.cues.top_up() || self.patience == 0 && self.renew_patience() {
+            return true;
         }
+        let (block, cue) = (cache.blocks[index as usize], self.cues.peek(0));
+        let mut decode = |index| cache.decoded(index).is_none() && cache.decode(code, index);
+        match block.exit {
+            Exit::Undecoded => decode(index),
+            Exit::Call | Exit::JumpOut => decode(block.next[1]),
+            Exit::Continues => decode(block.next[0]),
+            Exit::ConditionalOut => !self.bits.is_empty() && decode(block.next[usize::from(self.bits.first())]),
+            Exit::Return if !self.bits.is_empty() => {
+                let unlinked = self.returns.last().filter(|_| self.returns.target(cache).is_none());
+                let Some(address) = unlinked else { return false };
+                let Some(found) = cache.find(code, address) else { return false };
+                self.returns.pop();
+                self.returns.push(address, found);
+                true
+            }
+            Exit::Return | Exit::IndirectCall | Exit::IndirectJump => {
+                cue.kind == CueKind::Tip && cache.recent(cue.ip).is_none() && cache.find(code, cue.ip).is_some()
+            }
+            Exit::Conditional | Exit::Rare => false,
+        }
+    }
 
-        self.cues.at = self.cues.queue.len() - cues.len();
+    /// Returns the first block that it cannot finish. It calls nothing but `sink`, so that the cursor can stay in
+    /// registers.
+    #[inline(never)]
+    fn follow_batch(&mut self, index: u32, cache: &Cache, sink: &mut impl FnMut(Event)) -> u32 {
+        let Self { bits, time, instructions, .. } = *self;
+        let mut cursor = Cursor { cache, index, cues: self.cues.pending(), bits, time, instructions };
+        while cursor.advance(&mut self.returns, &mut self.patience, sink).is_some() {}
+        let Cursor { index, cues, bits, time, instructions, .. } = cursor;
+        self.cues.leave(cues.len());
         (self.bits, self.time, self.instructions) = (bits, time, instructions);
         index
+    }
+}
+
+/// A decoded block and its index.
+type Target<'a> = (u32, &'a Block);
+
+/// The start of a block. A method that returns `None` leaves the cursor at the start of the block it could not finish.
+struct Cursor<'a> {
+    cache: &'a Cache,
+    index: u32,
+    cues: &'a [Cue],
+    bits: Bits,
+    time: u64,
+    instructions: u64,
+}
+
+impl<'a> Cursor<'a> {
+    /// Goes past any number of conditional branches, and one other.
+    #[inline(always)]
+    fn advance(&mut self, returns: &mut Returns, patience: &mut u32, sink: &mut impl FnMut(Event)) -> Option<()> {
+        let mut block = &self.cache.blocks[self.index as usize];
+        while block.exit == Exit::Conditional {
+            self.need_bit()?;
+            self.instructions += u64::from(block.instructions);
+            self.index = block.next[usize::from(self.bits.take())];
+            block = &self.cache.blocks[self.index as usize];
+        }
+
+        let return_address = block.branch.wrapping_add(block.len.into());
+        if block.exit == Exit::Return {
+            let target = self.return_target(returns)?;
+            returns.pop();
+            sink(self.go(block, Kind::Return, target));
+            return Some(());
+        }
+        if let Exit::Call | Exit::IndirectCall = block.exit {
+            let target = if block.exit == Exit::Call { self.direct(block.next[1], patience)? } else { self.tip()? };
+            returns.push(return_address, block.next[0]);
+            sink(self.go(block, Kind::Call { return_address }, target));
+            return Some(());
+        }
+        let (target, reported) = match block.exit {
+            Exit::IndirectJump => (self.tip()?, true),
+            Exit::JumpOut => (self.direct(block.next[1], patience)?, true),
+            Exit::Continues => (self.direct(block.next[0], patience)?, false),
+            Exit::ConditionalOut => {
+                self.need_bit()?;
+                (self.cache.decoded(block.next[usize::from(self.bits.first())])?, self.bits.take())
+            }
+            _ => return None,
+        };
+        let event = self.go(block, Kind::Jump { indirect: block.exit == Exit::IndirectJump }, target);
+        if reported {
+            sink(event);
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn go(&mut self, block: &Block, kind: Kind, (index, target): Target) -> Event {
+        self.index = index;
+        self.instructions += u64::from(block.instructions);
+        let Self { time, instructions, .. } = *self;
+        Event { kind, time, from: block.branch, to: target.start, tag: target.tag, instructions }
+    }
+
+    /// Moves on to the next cue's outcomes and time, if it is of this kind.
+    #[inline(always)]
+    fn take(&mut self, kind: CueKind) -> Option<()> {
+        let (cue, later) = self.cues.split_first().filter(|(cue, _)| cue.kind == kind)?;
+        (self.bits, self.time, self.cues) = (cue.bits, cue.time, later);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn need_bit(&mut self) -> Option<()> {
+        if self.bits.is_empty() { self.take(CueKind::Tnt) } else { Some(()) }
+    }
+
+    #[inline(always)]
+    fn tip(&mut self) -> Option<Target<'a>> {
+        let target = self.cache.recent(self.cues.first().filter(|_| self.bits.is_empty())?.ip)?;
+        self.take(CueKind::Tip)?;
+        Some(target)
+    }
+
+    /// A direct branch is known to have run only if a later branch is in the trace.
+    #[inline(always)]
+    fn direct(&mut self, index: u32, patience: &mut u32) -> Option<Target<'a>> {
+        if !self.cues.first()?.is_branch() && self.bits.is_empty() {
+            return None;
+        }
+        let target = self.cache.decoded(index)?;
+        *patience = patience.checked_sub(1)?;
+        Some(target)
+    }
+
+    #[inline(always)]
+    fn return_target(&mut self, returns: &Returns) -> Option<Target<'a>> {
+        if self.need_bit().is_none() {
+            return self.tip();
+        }
+        let target = returns.target(self.cache).filter(|_| self.bits.first())?;
+        self.bits.take();
+        Some(target)
     }
 }

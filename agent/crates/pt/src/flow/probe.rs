@@ -7,7 +7,7 @@
 use super::step::{Step, Verdict, Walk};
 use crate::cue::CueKind;
 use crate::insn::{Flow, Insn};
-use crate::thread::{Detour, Place, Stop, is_slot, is_trampoline};
+use crate::thread::{Detour, Place, Stop, begins_slot, begins_trampoline, in_trampoline};
 use crate::{Cause, Kind, Resume, is_kernel};
 
 /// How a thread gets from where it stopped to where it resumes.
@@ -73,7 +73,7 @@ impl Walk<'_, '_> {
         match (place.detour, stop) {
             (Some(Detour::Return { at }), _) => {
                 // Elsewhere in the trampoline, and at an address that no call returns to, this is a signal.
-                let trapped = !matches!(stop, Stop::Interrupt { at } if !is_trampoline(at));
+                let trapped = !matches!(stop, Stop::Interrupt { at } if !begins_trampoline(at));
                 (trapped && self.follows_call(address))
                     .then_some(Way { done: Some(Done::Returned), ..Way::to(at, Resume::Probe) })
             }
@@ -111,13 +111,21 @@ impl Walk<'_, '_> {
     /// Decides whether the kernel has turned this nop into a call to its trampoline. No packet marks that, but the
     /// trace is next seen in a trampoline, and then returns to just after the nop.
     pub(super) fn enter_optimized_probe(&mut self, nop: &Insn) -> bool {
-        let [first, second, third] = [0, 1, 2].map(|ahead| self.state.cues.peek(ahead));
-        let seen_at = match (first.kind, second.kind) {
-            (CueKind::Stop, CueKind::Start) if third.kind != CueKind::Tip || third.ip == nop.next() => second.ip,
-            (CueKind::Interrupt | CueKind::Psb, _) => first.ip,
+        let cues = &self.state.cues;
+        let upcoming = [0, 1, 2].map(|n| cues.upcoming().filter(|&(kind, _)| kind != CueKind::PsbOff).nth(n));
+        let (seen_at, certain) = match upcoming {
+            [Some((CueKind::Stop, _)), _, Some((CueKind::Tip, to))] if to != nop.next() => return false,
+            [Some((CueKind::Stop, _)), Some((CueKind::Start, ip)), then] => {
+                (ip, matches!(then, Some((CueKind::Tip, _))))
+            }
+            [Some((CueKind::Interrupt | CueKind::Psb, ip)), ..] => (ip, true),
             _ => return false,
         };
-        let entered = self.thread.place.detour.is_none() && self.code.is_uprobe_page(seen_at);
+        // A real system call may be followed on this CPU by another thread's return to a trampoline.
+        let entered = self.thread.place.detour.is_none()
+            && in_trampoline(seen_at)
+            && self.code.is_uprobe_page(seen_at)
+            && (certain || !self.reaches(|_, flow| flow == Some(Flow::Syscall)));
         if entered {
             self.state.returns.push(nop.next(), 0);
             self.thread.place.detour = Some(Detour::Nop { at: nop.address, next: nop.next() });
@@ -134,9 +142,8 @@ impl Walk<'_, '_> {
                 return self.transfer(Cause::Syscall, Some(Stop::Syscall { at, next: at }));
             }
         }
-        let to = match (self.verdict(true), self.thread.place.detour) {
-            (Verdict::Target(to), _) => to,
-            (Verdict::Outcome(true), Some(Detour::Nop { next, .. })) => next,
+        let to = match (self.verdict(true), self.state.returns.last()) {
+            (Verdict::Target(to), _) | (Verdict::Outcome(true), Some(to)) => to,
             _ => return self.mismatch(),
         };
         self.state.returns.pop();
@@ -161,7 +168,7 @@ fn way_in_page(place: Place, stop: Stop, address: u64) -> Option<Way> {
         (Some(Detour::Slot { .. }), _) if place.original(address) != address => {
             Some(within(place.original(address), true))
         }
-        (_, Stop::Interrupt { at }) if is_slot(address) => {
+        (_, Stop::Interrupt { at }) if begins_slot(address) => {
             Some(Way { detour: Some(Detour::Slot { slot: address, probe: at }), ..Way::to(at, Resume::Probe) })
         }
         _ => None,

@@ -1,19 +1,24 @@
 //! The decoder's copy of the CPU's stack for return compression.
 
-const DEPTH: usize = 64;
+use crate::cache::{Block, Cache};
 
-/// Every near return pops, compressed or not. The CPU may empty its stack unseen, which does no harm: it compresses
-/// only returns whose calls came later.
+/// Four times the CPU's, so that an index wraps by itself.
+const DEPTH: usize = 1 << u8::BITS;
+const NONE: u64 = 0;
+
+/// Every near return pops, compressed or not. The CPU may drop entries unseen, which does no harm: it compresses only
+/// returns whose calls it still holds.
 pub(super) struct Returns {
-    /// A return address, and a guess at the index of its block. The guess may be from another cache.
-    entries: [(u64, u32); DEPTH],
-    top: usize,
-    len: usize,
+    /// `NONE` above the top, and so also below the bottom.
+    addresses: [u64; DEPTH],
+    /// Guesses at each address's block, which may be from another cache.
+    blocks: [u32; DEPTH],
+    top: u8,
 }
 
 impl Default for Returns {
     fn default() -> Self {
-        Self { entries: [(0, 0); DEPTH], top: 0, len: 0 }
+        Self { addresses: [NONE; DEPTH], blocks: [0; DEPTH], top: 0 }
     }
 }
 
@@ -21,22 +26,30 @@ impl Returns {
     #[inline]
     pub fn push(&mut self, address: u64, block: u32) {
         self.top = self.top.wrapping_add(1);
-        self.entries[self.top % DEPTH] = (address, block);
-        self.len = DEPTH.min(self.len + 1);
+        (self.addresses[usize::from(self.top)], self.blocks[usize::from(self.top)]) = (address, block);
     }
 
     #[inline]
-    pub fn last(&self) -> Option<(u64, u32)> {
-        (self.len > 0).then(|| self.entries[self.top % DEPTH])
+    pub fn last(&self) -> Option<u64> {
+        Some(self.addresses[usize::from(self.top)]).filter(|&address| address != NONE)
+    }
+
+    /// The block at the last address, if the guess at it is right.
+    #[inline]
+    pub fn target<'a>(&self, cache: &'a Cache) -> Option<(u32, &'a Block)> {
+        let address = self.last()?;
+        cache.decoded(self.blocks[usize::from(self.top)]).filter(|(_, block)| block.start == address)
     }
 
     #[inline]
     pub fn pop(&mut self) {
+        self.addresses[usize::from(self.top)] = NONE;
         self.top = self.top.wrapping_sub(1);
-        self.len = self.len.saturating_sub(1);
     }
 
     pub fn clear(&mut self) {
-        self.len = 0;
+        while self.last().is_some() {
+            self.pop();
+        }
     }
 }

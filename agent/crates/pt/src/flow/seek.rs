@@ -1,7 +1,7 @@
 //! Finding the next run while tracing is off or the flow is lost.
 
 use super::{Opening, State};
-use crate::cue::{CueKind, LOOKAHEAD};
+use crate::cue::CueKind;
 use crate::{Cause, Gap, Kind};
 
 impl State<'_> {
@@ -63,8 +63,6 @@ impl State<'_> {
 
     /// Whether the address in the next cue came with tracing off (errata BDM70 and APL12).
     fn is_off_after_all(&self) -> bool {
-        let mut later = (1..LOOKAHEAD).map(|ahead| self.cues.peek(ahead).kind);
-        let next = later.find(|kind| !matches!(kind, CueKind::Paging | CueKind::Frequency(_) | CueKind::TsxUnseen(_)));
-        matches!(next, Some(CueKind::Start | CueKind::PsbOff))
+        matches!(self.cues.upcoming().nth(1), Some((CueKind::Start | CueKind::PsbOff, _)))
     }
 }

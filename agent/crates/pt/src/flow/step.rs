@@ -1,6 +1,6 @@
 //! The careful path: one instruction at a time.
 
-use super::{Opening, PATIENCE, State};
+use super::{Opening, State};
 use crate::cue::{Cue, CueKind};
 use crate::insn::{Flow, Insn};
 use crate::thread::{Detour, Stop};
@@ -139,7 +139,7 @@ impl<'a, 't> Walk<'a, 't> {
     /// Acts on the next cue, if it is for the point before the next instruction.
     fn heed_cue(&mut self) -> Option<Step> {
         let cue = self.state.cues.peek(0);
-        if cue.kind == CueKind::Tsx(Tsx::Abort) && self.state.errata.bdm64 && !self.reaches(cue.ip) {
+        if cue.kind == CueKind::Tsx(Tsx::Abort) && self.state.errata.bdm64 && !self.reaches(|ip, _| ip == cue.ip) {
             self.state.ip = cue.ip;
         }
         let here = self.thread.place.in_trampoline() || self.thread.place.original(cue.ip) == self.state.ip;
@@ -185,20 +185,19 @@ impl<'a, 't> Walk<'a, 't> {
         })
     }
 
-    /// Whether the flow gets to `address` with no help from the trace.
-    fn reaches(&mut self, address: u64) -> bool {
+    /// Whether the flow soon gets to a `wanted` address or instruction with no help from the trace.
+    pub(super) fn reaches(&mut self, wanted: impl Fn(u64, Option<Flow>) -> bool) -> bool {
+        const HORIZON: usize = 64;
         let mut ip = self.state.ip;
-        for _ in 0..PATIENCE {
-            if ip == address {
-                return true;
-            }
+        for _ in 0..HORIZON {
             ip = match self.insn(ip) {
+                insn if wanted(ip, insn.map(|insn| insn.flow)) => return true,
                 Some(insn) if matches!(insn.flow, Flow::Jump | Flow::Call) => insn.target,
                 Some(insn) if !insn.is_branch() => insn.next(),
                 _ => return false,
             };
         }
-        true
+        false
     }
 
     /// Erratum SKD022.
@@ -291,11 +290,7 @@ impl<'a, 't> Walk<'a, 't> {
             // A deferred TIP: the bits in hand come before those that follow it.
             (CueKind::Tip, false) => {
                 state.deferred = true;
-                if cue.bits.is_empty() {
-                    state.cues.take();
-                } else {
-                    state.cues.queue[state.cues.at].kind = CueKind::Tnt;
-                }
+                state.cues.take_address();
                 Verdict::Target(cue.ip)
             }
             (CueKind::Stop, true) => Verdict::Stopped(state.take().ip),
@@ -358,7 +353,7 @@ impl<'a, 't> Walk<'a, 't> {
                 Step::Branched
             }
             Verdict::Outcome(true) => match self.state.returns.last() {
-                Some((to, _)) => self.branch(insn, to),
+                Some(to) => self.branch(insn, to),
                 None => self.gap(self.state.last_gap.unwrap_or(Gap::Mismatch)),
             },
             Verdict::Target(to) if insn.flow == Flow::Return && self.code.is_uprobe_page(to) => {
