@@ -63,7 +63,8 @@ make_kernel() {
     { in_root modprobe -q -d $work/tree -S "$release" -a --show-depends virtio_pci 9pnet_virtio 9p || true; } |
         awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
         while read -r module; do
-            in_root xz -dcf "$module" >"$root$work/initrd/modules/$((count++)).ko"
+            count=$((count + 1))
+            in_root xz -dcf "$module" >"$root$work/initrd/modules/$count.ko"
         done
     cp "$root/usr/bin/busybox" "$root$work/initrd/bin/"
     install /dev/stdin "$root$work/initrd/init" <<'END'
