@@ -220,9 +220,9 @@ impl<'t> Cues<'t> {
                 break CueKind::More;
             }
             let Some(timed) = self.packets.next() else { break CueKind::End };
-            match (timed.packet, self.expect) {
-                (Packet::Psb, _) => self.psb = timed.offset,
-                (Packet::Tsc(_), Expect::Status { .. }) => {
+            match timed.packet {
+                Packet::Psb => self.psb = timed.offset,
+                Packet::Tsc(_) => {
                     self.ceiling = self.packets.next_psb_time().filter(|&time| time >= self.time).unwrap_or(u64::MAX);
                 }
                 _ => {}

@@ -43,6 +43,10 @@ pub(crate) enum Detour {
 
 impl Thread {
     pub(crate) fn suspend(&mut self, place: Place) {
+        // Each signal that is waiting when a handler ends seems to come at the same `sigreturn`.
+        if place == self.suspended[0] && matches!(place.stop, Some(Stop::Syscall { .. })) {
+            return;
+        }
         self.suspended.rotate_right(1);
         self.suspended[0] = place;
     }

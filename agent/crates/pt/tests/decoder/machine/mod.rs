@@ -149,13 +149,14 @@ impl Machine {
         self.units[self.cpu].at(self.now).pge(ip);
     }
 
-    /// Returns from the kernel, perhaps on the other CPU, and perhaps through a signal handler.
+    /// Returns from the kernel, perhaps on the other CPU, and perhaps through signal handlers.
     fn resume(&mut self, ip: u64) {
         if self.unusually(4) {
             self.cpu ^= 1;
         }
         // Signals are held back while a probe is stepped.
-        if !(SLOT..SLOT + 128).contains(&ip) && self.unusually(8) {
+        let signaled = !(SLOT..SLOT + 128).contains(&ip) && self.unusually(8);
+        for _ in 0..if signaled { self.rng.random_range(1..8) } else { 0 } {
             self.start(HANDLER);
             self.instructions += 1;
             self.stop(None);
