@@ -48,7 +48,7 @@ pub fn dump(snapshot: &Snapshot, what: Dump, out: impl Write) -> Result<Vec<Stri
         Dump::Calls => {
             let lanes = vec![Lane::default(); recording.threads.len()];
             let mut sink = CallLines { recording, out: &mut out, lanes };
-            let mut calls = CountedCalls(Calls::new(recording, &trace.pt.pauses, trace.intact_since(), &mut sink));
+            let mut calls = CountedCalls(Calls::new(recording, trace, trace.intact_since(), &mut sink));
             trace.decode(None, &mut calls);
             calls.0.finish();
         }

@@ -1,4 +1,5 @@
 use std::io;
+use std::path::PathBuf;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -8,6 +9,8 @@ pub enum Error {
     NoTrace,
     #[error("the input holds no Intel PT packets; give a snapshot, a perf.data file or a raw trace with a PSB in it")]
     NotATrace,
+    #[error("{path:?} {problem}")]
+    Perf { path: PathBuf, problem: &'static str },
     /// The only error that is not the input's fault.
     #[error("cannot write the output: {0}")]
     Write(#[from] io::Error),

@@ -10,6 +10,7 @@ mod error;
 mod explain;
 mod export;
 mod input;
+mod perf;
 mod recording;
 mod space;
 mod states;

@@ -151,6 +151,9 @@ pub enum ModuleKind {
     Anonymous,
     /// The kernel's page for stepping over probed instructions, or its trampolines.
     Uprobes,
+    /// The running kernel: an ELF core file of its code, with its kallsyms in place of a debug file. Its mappings belong
+    /// to a process with the pid `u32::MAX`.
+    Kernel,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -12,7 +12,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use blazesym::symbolize::source::{Elf, Source};
+use blazesym::MaybeDefault;
+use blazesym::symbolize::source::{Elf, Kernel, Source};
 use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
 use bytes::Bytes;
 pub use frame::{Activity, Frame, FrameId, Loss};
@@ -222,9 +223,16 @@ impl<'a> Symbols<'a> {
 
     fn symbolize(&self, module: usize, address: u64, debug_syms: bool) -> Option<Sym<'_>> {
         self.image(module).files.iter().find_map(|path| {
-            let source = Source::Elf(Elf { debug_syms, ..Elf::new(path) });
+            let (source, input) = if self.snapshot.manifest.modules[module].kind == ModuleKind::Kernel {
+                let (kallsyms, vmlinux) = (MaybeDefault::Some(path.clone()), MaybeDefault::None);
+                let kernel =
+                    Kernel { kallsyms, vmlinux, kaslr_offset: Some(0), debug_syms: false, ..Kernel::default() };
+                (Source::Kernel(kernel), Input::AbsAddr(address))
+            } else {
+                (Source::Elf(Elf { debug_syms, ..Elf::new(path) }), Input::VirtOffset(address))
+            };
             let lost = if debug_syms { "source lines" } else { "names" };
-            let found = self.symbolizer.symbolize_single(&source, Input::VirtOffset(address));
+            let found = self.symbolizer.symbolize_single(&source, input);
             found.map_err(|cause| self.warn(module, lost, format_args!("{cause:#}"))).ok()?.into_sym()
         })
     }
@@ -232,21 +240,26 @@ impl<'a> Symbols<'a> {
     fn image(&self, index: usize) -> &Image {
         self.images[index].get_or_init(|| {
             let (module, blobs) = (&self.snapshot.manifest.modules[index], &self.snapshot.blobs);
+            let is_elf = matches!(module.kind, ModuleKind::Elf | ModuleKind::Kernel);
             let contents = match module.contents.map(|id| blobs.bytes(id)) {
-                None if module.kind != ModuleKind::Elf => Ok(Bytes::new()),
+                None if !is_elf => Ok(Bytes::new()),
                 None => Err("the recording has no copy of it".to_owned()),
                 Some(bytes) => bytes.map_err(|cause| cause.to_string()),
             };
             let mut image = Image::default();
             match contents {
                 Err(cause) => self.warn(index, "code and names", cause),
-                Ok(contents) if module.kind != ModuleKind::Elf => image.contents = contents,
+                Ok(contents) if !is_elf => image.contents = contents,
                 Ok(contents) => {
                     image.layout =
                         Layout::parse(&contents).map_err(|cause| self.warn(index, "names", cause)).unwrap_or_default();
                     let path =
                         |id: BlobId| blobs.path(id).map_err(|cause| self.warn(index, "names or lines", cause)).ok();
-                    image.files = [module.debug, module.contents].into_iter().flatten().filter_map(path).collect();
+                    image.files = [module.debug, module.contents.filter(|_| module.kind == ModuleKind::Elf)]
+                        .into_iter()
+                        .flatten()
+                        .filter_map(path)
+                        .collect();
                     image.contents = contents;
                 }
             }

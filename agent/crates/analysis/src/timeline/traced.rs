@@ -38,7 +38,7 @@ struct Lane {
 
 pub struct Calls<'a, S> {
     recording: &'a Recording<'a>,
-    pauses: &'a [Range<u64>],
+    trace: &'a Trace<'a>,
     sink: &'a mut S,
     lanes: Vec<Lane>,
 }
@@ -54,7 +54,7 @@ pub fn replay(recording: &Recording, trace: &Trace, only: Option<ThreadId>, sink
     for (_, since) in since.iter_mut().enumerate().filter(|&(thread, _)| only.is_some_and(|only| only != thread)) {
         *since = u64::MAX;
     }
-    let mut calls = Calls::new(recording, &trace.pt.pauses, since, sink);
+    let mut calls = Calls::new(recording, trace, since, sink);
     trace.decode(only, &mut calls);
     calls.finish();
 }
@@ -78,9 +78,9 @@ impl<S: Sink> Consumer for Calls<'_, S> {
 }
 
 impl<'a, S: Sink> Calls<'a, S> {
-    pub fn new(recording: &'a Recording<'a>, pauses: &'a [Range<u64>], since: Vec<u64>, sink: &'a mut S) -> Self {
+    pub fn new(recording: &'a Recording<'a>, trace: &'a Trace<'a>, since: Vec<u64>, sink: &'a mut S) -> Self {
         let lanes = since.into_iter().map(|since| Lane { since, ..Lane::default() }).collect();
-        Self { recording, pauses, sink, lanes }
+        Self { recording, trace, sink, lanes }
     }
 
     pub fn sink(&self) -> &S {
@@ -102,6 +102,15 @@ impl<'a, S: Sink> Calls<'a, S> {
             Kind::Start(resume) | Kind::KernelExit(resume) => Some(resume),
             _ => None,
         };
+        // One piece of a buffer may end just where the next begins.
+        let is_seam = |absence: &mut Absence| {
+            absence.activity == Activity::Gap(Loss::Missing)
+                && (event.kind, event.to) == (Kind::Start(Resume::Unknown), absence.address)
+                && time - absence.since <= self.trace.tolerance
+        };
+        if lane.absence.take_if(is_seam).is_some() {
+            return;
+        }
         let absence = self.end_absence(thread, time, resume);
         let activity = match event.kind {
             Kind::Gap(gap) => Activity::Gap(Loss::from(gap)),
@@ -174,21 +183,22 @@ impl<'a, S: Sink> Calls<'a, S> {
         let mut now = time.start;
         let stateless = if activity == Activity::Kernel { Activity::Untraced } else { activity };
         for stint in self.recording.threads[thread].states.within(time.clone()) {
-            if now < stint.time.start {
-                self.span(thread, now..stint.time.start, stateless);
-            }
+            self.maybe_running(thread, now..stint.time.start, stateless);
             now = stint.time.end;
-            if stint.state != State::Running {
-                self.span(thread, stint.time, Activity::OffCpu(stint.state));
-            } else if self.pauses.iter().any(|pause| length(&overlap(pause, &stint.time)) > 0) {
-                self.lanes[thread].lost = true;
-                self.span(thread, stint.time, Activity::Gap(Loss::Paused));
-            } else {
-                self.span(thread, stint.time, activity);
+            match stint.state {
+                State::Running => self.maybe_running(thread, stint.time, activity),
+                state => self.span(thread, stint.time, Activity::OffCpu(state)),
             }
         }
-        if now < time.end {
-            self.span(thread, now..time.end, stateless);
+        self.maybe_running(thread, now..time.end, stateless);
+    }
+
+    fn maybe_running(&mut self, thread: ThreadId, time: Range<u64>, activity: Activity) {
+        if self.trace.pt.pauses.iter().any(|pause| length(&overlap(pause, &time)) > 0) {
+            self.lanes[thread].lost = true;
+            self.span(thread, time, Activity::Gap(Loss::Paused));
+        } else if !time.is_empty() {
+            self.span(thread, time, activity);
         }
     }
 

@@ -5,7 +5,7 @@ mod code;
 mod owners;
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::ControlFlow;
 
 use bytes::Bytes;
@@ -16,7 +16,7 @@ pub use code::{Program, untag};
 use owners::Owners;
 pub use owners::distance;
 use ptagent_pt::{Cache, Config, Cpu, Decoder, Event, Kind, Run, is_kernel};
-use ptagent_snapshot::{BufferOwner, Pt};
+use ptagent_snapshot::{BufferOwner, Pt, PtBuffer};
 use rustc_hash::FxHashMap;
 
 use crate::Error;
@@ -63,10 +63,51 @@ pub struct Trace<'a> {
     recording: &'a Recording<'a>,
     pub pt: &'a Pt,
     config: Config,
-    buffers: Vec<Bytes>,
+    lanes: Vec<Lane>,
     owners: Owners,
     /// How far an event's time may be from the truth.
     pub tolerance: u64,
+}
+
+/// The buffers of one CPU or thread, oldest first, each with whether trace was lost before it.
+struct Lane {
+    owner: BufferOwner,
+    buffers: Vec<(Bytes, bool)>,
+}
+
+/// Trace with nothing lost in it.
+pub struct Stream {
+    /// The same for all the streams of one owner, counting from zero.
+    pub lane: usize,
+    pub owner: BufferOwner,
+    pub pieces: Vec<Bytes>,
+}
+
+impl Stream {
+    pub fn len(&self) -> usize {
+        self.pieces.iter().map(Bytes::len).sum()
+    }
+}
+
+/// Decodes a lane's buffers one after another.
+struct Reader<'t> {
+    config: &'t Config,
+    owner: BufferOwner,
+    rest: &'t [(Bytes, bool)],
+    decoder: Decoder<'t>,
+    /// The thread of the last run, and until when it has the lane.
+    turn: Option<(ThreadId, u64)>,
+}
+
+impl Reader<'_> {
+    fn next_run(&mut self) -> Option<Run> {
+        loop {
+            if let Some(run) = self.decoder.next_run() {
+                return Some(run);
+            }
+            self.decoder = Decoder::new(self.config, &self.rest.split_off_first()?.0);
+        }
+    }
 }
 
 /// What the decoder has learnt of an address space.
@@ -87,7 +128,15 @@ struct Follower {
 impl<'a> Trace<'a> {
     pub fn new(recording: &'a Recording<'a>) -> Result<Self, Error> {
         let pt = recording.manifest.pt.as_ref().ok_or(Error::NoTrace)?;
-        let buffers = pt.buffers.iter().map(|buffer| recording.snapshot.blobs.bytes(buffer.trace));
+        let mut lanes = BTreeMap::new();
+        for &PtBuffer { owner, trace, wrapped } in &pt.buffers {
+            let key = match owner {
+                BufferOwner::Cpu(cpu) => (0, cpu),
+                BufferOwner::Thread(tid) => (1, tid),
+            };
+            let lane = lanes.entry(key).or_insert(Lane { owner, buffers: Vec::new() });
+            lane.buffers.push((recording.snapshot.blobs.bytes(trace)?, wrapped));
+        }
         let config = config(pt);
         let (ticks, crystal) = config.tsc_ratio;
         let mtc_ticks = (u64::from(ticks) << config.mtc_period) / u64::from(crystal.max(1));
@@ -98,29 +147,43 @@ impl<'a> Trace<'a> {
             recording,
             pt,
             config,
-            buffers: buffers.collect::<Result<_, _>>()?,
+            lanes: lanes.into_values().collect(),
             owners: Owners::new(recording),
             tolerance: CLOCK_ERROR_NS.saturating_add(mtc_ns),
         })
+    }
+
+    /// The buffers in runs that each follow on from the last, in the order of their lanes.
+    pub fn streams(&self) -> Vec<Stream> {
+        let mut streams: Vec<Stream> = Vec::new();
+        for (lane, Lane { owner, buffers }) in self.lanes.iter().enumerate() {
+            for (bytes, wrapped) in buffers {
+                match streams.last_mut().filter(|stream| stream.lane == lane && !wrapped) {
+                    Some(stream) => stream.pieces.push(bytes.clone()),
+                    None => streams.push(Stream { lane, owner: *owner, pieces: vec![bytes.clone()] }),
+                }
+            }
+        }
+        streams
     }
 
     /// For each thread, the time after which none of its trace has been overwritten. A thread that moves can leave
     /// older trace on one CPU than is left of it on another.
     pub fn intact_since(&self) -> Vec<u64> {
         let mut since = vec![0; self.recording.threads.len()];
-        let mut seen = Vec::new();
-        for (buffer, bytes) in self.pt.buffers.iter().zip(&self.buffers) {
-            let BufferOwner::Cpu(cpu) = buffer.owner else { continue };
-            if buffer.wrapped && !seen.contains(&cpu) {
-                let first = Decoder::new(&self.config, bytes).next_run();
-                let first = first.map_or(u64::MAX, |run| clock::time(&self.pt.clock, run.time));
-                for (turn, thread) in self.owners.turns(cpu).iter().take_while(|(turn, _)| turn.start < first) {
-                    since[*thread] = since[*thread].max(turn.end.min(first));
-                }
+        for lane in &self.lanes {
+            let (BufferOwner::Cpu(cpu), Some((_, true))) = (lane.owner, lane.buffers.first()) else { continue };
+            let first = self.reader(lane).next_run().map_or(u64::MAX, |run| clock::time(&self.pt.clock, run.time));
+            for (turn, thread) in self.owners.turns(cpu).iter().take_while(|(turn, _)| turn.start < first) {
+                since[*thread] = since[*thread].max(turn.end.min(first));
             }
-            seen.push(cpu);
         }
         since
+    }
+
+    fn reader<'t>(&'t self, lane: &'t Lane) -> Reader<'t> {
+        let decoder = Decoder::new(&self.config, &[]);
+        Reader { config: &self.config, owner: lane.owner, rest: &lane.buffers, decoder, turn: None }
     }
 
     fn holds(&self, owner: BufferOwner, thread: ThreadId) -> bool {
@@ -133,18 +196,17 @@ impl<'a> Trace<'a> {
     /// Decodes every buffer, or `only` those that hold a thread. Each thread's events come in order.
     pub fn decode<C: Consumer>(&self, only: Option<ThreadId>, consumer: &mut C) {
         let recording = self.recording;
-        let wanted = |&(owner, _): &(BufferOwner, _)| only.is_none_or(|thread| self.holds(owner, thread));
-        let buffers = self.pt.buffers.iter().map(|buffer| buffer.owner).zip(&self.buffers).filter(wanted);
-        let mut lanes: Vec<_> =
-            buffers.map(|(owner, bytes)| (owner, Decoder::new(&self.config, bytes), None)).collect();
-        let starts = lanes.iter_mut().enumerate().filter_map(|(index, lane)| Some((lane.1.next_run()?.time, index)));
+        let lanes = self.lanes.iter().filter(|lane| only.is_none_or(|thread| self.holds(lane.owner, thread)));
+        let mut readers: Vec<_> = lanes.map(|lane| self.reader(lane)).collect();
+        let starts =
+            readers.iter_mut().enumerate().filter_map(|(index, reader)| Some((reader.next_run()?.time, index)));
         let mut queue: BinaryHeap<_> = starts.map(Reverse).collect();
         let mut followers = vec![Follower::default(); recording.threads.len()];
         let mut spaces = FxHashMap::<u32, Learnt>::default();
 
         while let Some(Reverse((_, index))) = queue.pop().filter(|_| consumer.proceed().is_continue()) {
-            let (owner, decoder, last) = &mut lanes[index];
-            let Some(run) = decoder.next_run() else { continue };
+            let Some(run) = readers[index].next_run() else { continue };
+            let Reader { owner, decoder, turn: last, .. } = &mut readers[index];
             let slope = Slope::near(&self.pt.clock, run.time);
             let time = slope.time(run.time);
             let in_kernel = run.address.is_some_and(is_kernel);
@@ -184,7 +246,7 @@ impl<'a> Trace<'a> {
             if let Some(thread) = first_owner {
                 followers[thread] = follower;
             }
-            queue.extend(decoder.next_run().map(|run| Reverse((run.time, index))));
+            queue.extend(readers[index].next_run().map(|run| Reverse((run.time, index))));
         }
     }
 
