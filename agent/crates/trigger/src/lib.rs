@@ -8,6 +8,7 @@
 mod code;
 mod compile;
 mod diagnostic;
+mod dwarf;
 mod elf;
 mod glob;
 mod kernel;
@@ -16,6 +17,8 @@ mod names;
 mod parse;
 mod place;
 mod syntax;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use compile::{Compiled, Format, ValueName};
 pub use diagnostic::Diagnostic;
@@ -33,3 +36,8 @@ pub const MAX_NESTING: usize = 32;
 pub const MAX_ARGUMENTS: usize = 64;
 /// Bytes in a compressed section, once it is expanded.
 pub const MAX_SECTION_BYTES: u64 = 8 << 30;
+
+/// A cache is whole between any two statements, so one that a panic interrupted is still good.
+fn lock<T>(cache: &Mutex<T>) -> MutexGuard<'_, T> {
+    cache.lock().unwrap_or_else(PoisonError::into_inner)
+}

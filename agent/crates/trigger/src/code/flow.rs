@@ -7,9 +7,10 @@ use std::sync::Arc;
 use iced_x86::{FlowControl, Instruction, Mnemonic};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::instruction::{Stack, direct_target, is_call};
-use super::{lock, walk};
+use super::instruction::{Probing, Stack, direct_target, is_call, probing};
+use super::walk;
 use crate::elf::{Image, Slot};
+use crate::lock;
 
 const CACHED_FLOWS: usize = 64;
 
@@ -85,6 +86,23 @@ impl Flow {
         // Code can jump past a prefix, into the middle of another instruction.
         let mut before = self.nodes.range(address.saturating_sub(15)..address);
         self.nodes.contains_key(&address) && before.all(|(_, node)| node.instruction.next_ip() <= address)
+    }
+
+    /// Bytes from the stack pointer up to the return address.
+    pub fn depth_at(&self, address: u64) -> Option<i64> {
+        self.nodes.get(&address)?.stack.depth
+    }
+
+    /// The first instruction from an address on that the kernel allows a probe on, if nothing else leads to it.
+    pub fn first_allowed(&self, image: &Image, address: u64) -> Option<u64> {
+        let next = |at: &u64| {
+            let node = self
+                .nodes
+                .get(at)
+                .filter(|node| node.falls_through && node.instruction.flow_control() == FlowControl::Next)?;
+            Some(node.instruction.next_ip()).filter(|&next| !self.is_target(next))
+        };
+        std::iter::successors(Some(address), next).find(|&at| probing(image, at) != Probing::Refused)
     }
 
     pub(super) fn holds(&self, address: u64) -> bool {

@@ -6,10 +6,11 @@ mod exits;
 mod flow;
 mod instruction;
 mod returning;
+mod spills;
 mod table;
 mod walk;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
@@ -26,9 +27,4 @@ pub(crate) struct Cache {
     flows: Mutex<FxHashMap<u64, Arc<Flow>>>,
     /// By a function's start and how many calls deep it was followed.
     returning: Mutex<FxHashMap<(u64, u8), bool>>,
-}
-
-/// A cache is whole between any two statements, so one that a panic interrupted is still good.
-fn lock<T>(cache: &Mutex<T>) -> MutexGuard<'_, T> {
-    cache.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,8 +4,8 @@ use iced_x86::{FlowControl, Instruction};
 use rustc_hash::FxHashSet;
 
 use super::instruction::{direct_target, is_call, is_trap};
-use super::lock;
 use crate::elf::{Image, Slot};
+use crate::lock;
 
 /// How many calls deep to look.
 const DEPTH: u8 = 3;

@@ -15,8 +15,9 @@ use bytes::Bytes;
 use object::elf;
 
 use crate::code::Cache;
+use crate::dwarf;
 pub use file::ElfError;
-pub(crate) use file::File;
+pub(crate) use file::{File, Section};
 pub(crate) use frames::Cfa;
 pub(crate) use imports::Slot;
 pub use links::{DebugLinks, debug_links, is_debug_file_for};
@@ -32,6 +33,7 @@ pub struct Image {
     slots: OnceLock<imports::Slots>,
     go: OnceLock<Vec<go::Function>>,
     stack_switcher: OnceLock<Option<&'static str>>,
+    pub(crate) dwarf: OnceLock<Option<dwarf::Store>>,
     pub(crate) cache: Cache,
 }
 
@@ -54,6 +56,7 @@ impl Image {
             slots: OnceLock::new(),
             go: OnceLock::new(),
             stack_switcher: OnceLock::new(),
+            dwarf: OnceLock::new(),
             cache: Cache::default(),
         })
     }

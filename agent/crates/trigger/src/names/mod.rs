@@ -19,6 +19,11 @@ impl Image {
     pub(crate) fn name<'a>(&self, address: u64, raw: &'a str) -> Name<'a> {
         if self.go_function(address).is_some() { Name::whole(raw) } else { Name::new(raw) }
     }
+
+    /// The short name of the function that holds an address.
+    pub(crate) fn function_name(&self, address: u64) -> Option<String> {
+        Some(self.name(address, &self.symbol_around(address)?.text()).short())
+    }
 }
 
 /// A name from a trigger, ready to be compared with symbols.

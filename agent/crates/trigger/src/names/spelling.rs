@@ -9,6 +9,9 @@ const COLD: [&str; 3] = ["cold", "__part", "eh"];
 /// Suffixes that only make a name unique.
 const RENAMED: [&str; 5] = ["llvm", "lto_priv", "localalias", "__uniq", "abi0"];
 
+/// Suffixes of what serves a function without being it. Only the raw name selects one.
+const HELPERS: [&str; 5] = ["actor", "resume", "destroy", "cleanup", "resolver"];
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Name<'a> {
     /// The raw name, less any `@VERSION`.
@@ -52,6 +55,10 @@ impl<'a> Name<'a> {
         self.has_suffix(&RESHAPED)
     }
 
+    pub fn may_drop_result(&self) -> bool {
+        self.has_suffix(&["isra", "part", "argelim"])
+    }
+
     pub fn is_mangled(&self) -> bool {
         self.stem.starts_with("_Z") || self.is_rust()
     }
@@ -72,7 +79,9 @@ impl<'a> Name<'a> {
     }
 
     fn cpp(&self, options: &[DemangleOptions]) -> Option<Vec<String>> {
-        let symbol = self.stem.starts_with("_Z").then(|| cpp_demangle::Symbol::new(self.stem).ok())??;
+        let is_helper = self.stem.rsplit_once('.').is_some_and(|(_, tag)| HELPERS.contains(&tag));
+        let symbol =
+            (self.stem.starts_with("_Z") && !is_helper).then(|| cpp_demangle::Symbol::new(self.stem).ok())??;
         options.iter().map(|options| symbol.demangle_with_options(options).ok()).collect()
     }
 
@@ -118,7 +127,7 @@ impl<'a> Name<'a> {
 }
 
 fn rust_spellings(name: String, hashed: String) -> Vec<String> {
-    let plain = without_arguments(&name);
+    let plain = without_arguments(&name).replace("{closure#0}", "{{closure}}");
     let mut spellings = vec![hashed, without_last_arguments(&name), name, plain.clone()];
     // `<app::Db as app::Store>::get` is also `<Db as Store>::get` and `app::Db::get`.
     if let Some((qualifier, method)) = plain.strip_prefix('<').and_then(|rest| rest.split_once(">::")) {

@@ -6,7 +6,7 @@ use ptagent_common::probe::{ALWAYS, Probe, role};
 use ptagent_common::rule::{Rule, flag, reg, source, test};
 
 use super::values::FunctionValues;
-use super::{Found, Ifunc, Placement, Placer};
+use super::{Found, Ifunc, Placement, Placer, notes};
 use crate::code::{Entry, Flow, Guard, Probing, Reads, probing};
 use crate::compile::compile;
 use crate::diagnostic::Fault;
@@ -16,6 +16,9 @@ use crate::syntax::Source;
 
 /// A thread has this many hardware breakpoints.
 const MAX_LAZY_RETURNS: usize = 4;
+
+/// Past this many matches, each is not looked into for the sake of a note.
+const MAX_ANNOTATED: usize = 8;
 
 impl Placer<'_> {
     pub(super) fn functions(
@@ -29,12 +32,14 @@ impl Placer<'_> {
         symbols.sort_by_key(|symbol| (symbol.address, symbol.kind, symbol.name.len()));
         symbols.dedup_by_key(|symbol| symbol.address);
 
+        let annotate = symbols.len() <= MAX_ANNOTATED;
         let named = symbols.into_iter().map(|symbol| {
             let raw = symbol.text();
             let name = self.image.name(symbol.address, &raw);
             (format!("{}{}", name.demangled(), if name.is_reshaped() { name.suffix() } else { "" }), symbol)
         });
-        let mut found = self.gather(named.collect(), query.is_wild(), |_, symbol| self.function(symbol, ifunc))?;
+        let mut found =
+            self.gather(named.collect(), query.is_wild(), |_, symbol| self.function(symbol, annotate, ifunc))?;
         // Two IFUNCs can choose one implementation.
         found.placements.sort_by_key(|placement| placement.offset);
         found.placements.dedup_by_key(|placement| placement.offset);
@@ -48,7 +53,12 @@ impl Placer<'_> {
         Ok(found)
     }
 
-    fn function(&self, symbol: Symbol, ifunc: &dyn Fn(&Ifunc) -> Option<u64>) -> Result<Placement, Fault> {
+    fn function(
+        &self,
+        symbol: Symbol,
+        annotate: bool,
+        ifunc: &dyn Fn(&Ifunc) -> Option<u64>,
+    ) -> Result<Placement, Fault> {
         let image = self.image;
         let start = self.start(symbol, ifunc)?;
         let unprobeable = |why| self.fault(why, "probe one of its callers or callees");
@@ -62,7 +72,8 @@ impl Placer<'_> {
 
         let mut notes = Vec::new();
         let raw = symbol.text();
-        let values = FunctionValues::at_entry(image, start, image.name(start, &raw), self.trigger.values(self.event));
+        let name = image.name(start, &raw);
+        let values = FunctionValues::new(image, start, Some(name));
         let mut compiled = compile(self.trigger, self.event, &values, &mut notes)?;
         notes.extend(values.note());
         let rule = &mut compiled.rule;
@@ -70,6 +81,11 @@ impl Placer<'_> {
         let is_timed = rule.has(flag::AT_EXIT);
         if is_timed && image.has_unknown_go() {
             return Err(self.fault("its program's version of Go is not known", "calls are timed in Go 1.18 and later"));
+        }
+
+        if annotate {
+            notes.extend(notes::inlined(image, start));
+            notes.extend(is_timed.then(|| notes::asynchronous(image, start, name)).flatten());
         }
 
         let entry = flow

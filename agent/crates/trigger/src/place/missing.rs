@@ -2,6 +2,7 @@
 
 use crate::diagnostic::{Diagnostic, Fault, nearness, offer, suggest};
 use crate::elf::Image;
+use crate::names::Query;
 use crate::syntax::{Site, Trigger};
 
 /// How many symbols are demangled in search of a near name.
@@ -18,7 +19,8 @@ impl Trigger {
                 format!("the target has no module `{}`", event.module().unwrap_or_default()),
                 "name a mapped file by its path, its file name or its soname, as in `libc`".to_owned(),
             ),
-            Site::Function { name, quoted } => function(name, *quoted, &within, images),
+            Site::Function { name, .. } => inlined(name, images).unwrap_or_else(|| function(name, &within, images)),
+            Site::Line { file, line } => source_line(file, *line, &within, images),
             Site::Usdt { .. } => {
                 let notes = images.iter().flat_map(|image| image.usdt_notes());
                 let names: Vec<_> = notes.map(|note| format!("{}:{}", note.provider, note.name)).collect();
@@ -41,7 +43,37 @@ impl Trigger {
     }
 }
 
-fn function(name: &str, _quoted: bool, within: &str, images: &[&Image]) -> (String, String) {
+fn source_line(file: &str, line: u64, within: &str, images: &[&Image]) -> (String, String) {
+    let dwarves = || images.iter().filter_map(|image| image.dwarf());
+    let lines = dwarves().flat_map(|dwarf| dwarf.statements(file)).map(|statement| statement.line);
+    if let Some(nearest) =
+        lines.filter(|&other| other != line).min_by_key(|&other| (other < line, other.abs_diff(line)))
+    {
+        return (format!("line {line} of `{file}` has no code"), format!("did you mean `{file}:{nearest}`?"));
+    }
+    let names: Vec<_> = dwarves().flat_map(|dwarf| dwarf.file_names()).collect();
+    let help = suggest(
+        file.rsplit('/').next().unwrap_or(file),
+        names.iter().map(String::as_str),
+        "build it with -g, or install the debug symbols",
+    );
+    (format!("no DWARF line table{within} has the file `{file}`"), help)
+}
+
+fn inlined(name: &str, images: &[&Image]) -> Option<(String, String)> {
+    let last = last_name(name);
+    // The name is not wholly inlined if a function of its own has it, in some other scope.
+    let query = Query::new(last, true);
+    let image_and_copy = |image: &&'_ Image| Some(image.function_name(image.dwarf()?.inlined_copy(last)?));
+    let host =
+        images.iter().all(|image| query.find(image).is_empty()).then(|| images.iter().find_map(image_and_copy))??;
+    let example = host.map(|host| format!(", such as `{host}`")).unwrap_or_default();
+    let help =
+        format!("probe one of its lines as `FILE:LINE` or a function that calls it{example}, or mark it noinline");
+    Some((format!("`{name}` is wholly inlined, and has no code of its own"), help))
+}
+
+fn function(name: &str, within: &str, images: &[&Image]) -> (String, String) {
     let program = images.iter().find(|image| image.is_executable()).or(images.first());
     let otherwise = if program.is_some_and(|image| image.is_stripped()) {
         "the file is stripped: install its debug symbols"
@@ -54,17 +86,19 @@ fn function(name: &str, _quoted: bool, within: &str, images: &[&Image]) -> (Stri
     (format!("there is no function `{name}`{within}"), help)
 }
 
+/// The function's own name, without scopes, template arguments or parameters.
 fn last_name(name: &str) -> &str {
-    name.rsplit([':', '.']).next().unwrap_or(name)
+    let name = name
+        .split_once('(')
+        .filter(|(name, _)| !name.ends_with('.') && !name.is_empty())
+        .map_or(name, |(name, _)| name);
+    let last = name.rsplit([':', '.']).next().unwrap_or(name);
+    last.split('<').next().unwrap_or(last).trim_matches('*')
 }
 
 /// Functions whose own names are close to the last name typed, or start with it.
 fn near_names(typed: &str, images: &[&Image]) -> Vec<(usize, String)> {
-    let typed = typed
-        .split_once('(')
-        .filter(|(name, _)| !name.ends_with('.') && !name.is_empty())
-        .map_or(typed, |(name, _)| name);
-    let last = last_name(typed).trim_matches('*');
+    let last = last_name(typed);
     // One slip leaves the start or the end of a name as it was.
     let (head, tail) = last.as_bytes().split_at(last.len() / 2);
     let needles =

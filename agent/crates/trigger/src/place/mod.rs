@@ -2,6 +2,7 @@
 
 mod function;
 mod missing;
+mod notes;
 mod point;
 mod values;
 

@@ -1,7 +1,11 @@
 //! Sites that are one instruction: USDT probes, addresses and source lines.
 
-use ptagent_common::probe::{ALWAYS, Probe, role};
+use std::collections::BTreeSet;
 
+use ptagent_common::probe::{ALWAYS, Probe, role};
+use ptagent_common::rule::flag;
+
+use super::values::FunctionValues;
 use super::{Found, Placement, Placer};
 use crate::code::{Probing, probing};
 use crate::compile::{Values, compile};
@@ -37,11 +41,48 @@ impl Placer<'_> {
         })
     }
 
-    pub(super) fn address(&self, _address: u64) -> Result<Found, Fault> {
-        Err(self.fault("addresses cannot be probed", "name a function"))
+    pub(super) fn address(&self, address: u64) -> Result<Found, Fault> {
+        if self.image.code(address).is_none() {
+            return Ok(Found::default());
+        }
+        if self.image.flow_through(address).is_none() {
+            let message = format!("no instruction can be proved to start at {address:#x}");
+            return Err(self.fault(message, "give the start of one, as `objdump -d` shows it"));
+        }
+        self.gather(vec![(self.within(&format!("{address:#x}"), address), address)], false, |_, address| {
+            self.in_function(address)
+        })
     }
-    pub(super) fn lines(&self, _file: &str, _line: u64) -> Result<Found, Fault> {
-        Err(self.fault("lines cannot be probed", "name a function"))
+
+    pub(super) fn lines(&self, file: &str, line: u64) -> Result<Found, Fault> {
+        let image = self.image;
+        let addresses = image.dwarf().map(|dwarf| dwarf.line_addresses(file, line)).unwrap_or_default();
+        let reached = addresses.into_iter().filter_map(|address| match image.flow_through(address) {
+            Some(flow) => Some(flow.first_allowed(image, address).unwrap_or(address)),
+            // The compiler's word that a statement starts here is proof enough, unless nothing can reach it.
+            None => image.flow(image.extent_around(address)?.start)?.incomplete.then_some(address),
+        });
+        let named = reached
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .map(|address| (self.within(&format!("{file}:{line}"), address), address));
+        self.gather(named.collect(), false, |_, address| self.in_function(address))
+    }
+
+    fn within(&self, site: &str, address: u64) -> String {
+        self.image.function_name(address).map_or(site.to_owned(), |function| format!("{site} in {function}"))
+    }
+
+    fn in_function(&self, address: u64) -> Result<Placement, Fault> {
+        let image = self.image;
+        let is_start =
+            image.extent_around(address).is_some_and(|part| part.start == address) && image.is_called_part(address);
+        let raw = image.symbol_around(address).map(|symbol| symbol.text()).unwrap_or_default();
+        let values = FunctionValues::new(image, address, is_start.then(|| image.name(address, &raw)));
+        let mut placement = self.point(address, &values)?;
+        placement.notes.extend(values.note());
+        placement.compiled.rule.flags |= if image.is_go(address) { flag::GO } else { 0 };
+        Ok(placement)
     }
 
     fn point(&self, address: u64, values: &dyn Values) -> Result<Placement, Fault> {
