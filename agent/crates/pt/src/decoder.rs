@@ -82,9 +82,10 @@ impl<'t> Decoder<'t> {
     }
 
     /// Decodes the next run. It ends when tracing stops, on entering or leaving the kernel, at a gap and at a PSB.
+    /// It may have no events.
     ///
     /// `cache` must have been used only with this `code`. The kernel's runs can have a cache of their own, and leave
-    /// `thread` as it is unless they have a gap.
+    /// `thread` as it is unless packets are lost.
     #[inline]
     pub fn run(&mut self, code: &mut dyn Code, cache: &mut Cache, thread: &mut Thread, mut sink: impl FnMut(Event)) {
         let state = &mut *self.state;

@@ -1,18 +1,21 @@
 //! Cues and code to events.
 //!
-//! `blocks` follows cached blocks for as long as only ordinary branches come. `step` walks single instructions and
-//! handles everything else, with `probe` for what happened while a thread was stopped. `seek` finds the next run.
+//! `blocks` follows cached blocks for as long as only ordinary branches come. `walk` goes by single instructions and
+//! handles everything else: in `execute`, in `between` and, for what happened while a thread was stopped, in `probe`.
+//! `seek` finds the next run.
 
+mod between;
 mod blocks;
+mod execute;
 mod probe;
 mod returns;
 mod seek;
-mod step;
+mod walk;
 
 use std::ops::Range;
 
 use self::returns::Returns;
-pub(crate) use self::step::Walk;
+pub(crate) use self::walk::Walk;
 use crate::config::Errata;
 use crate::cue::{Cue, Cues};
 use crate::tnt::Bits;
@@ -26,7 +29,7 @@ const PATIENCE: u32 = 1024;
 pub(crate) enum Opening {
     /// With no event, after a PSB.
     Continue,
-    /// Tracing starts.
+    /// Tracing starts, or the flow comes back from kernel code that could not be followed.
     Start,
     /// The trace tells where the flow is, which was unknown. If `quiet`, that is not worth an event unless there is code.
     Found {

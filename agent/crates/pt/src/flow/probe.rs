@@ -4,7 +4,8 @@
 //! at one of the instruction's successors if the kernel emulated it, or in a slot of the `[uprobes]` page if a copy is
 //! stepped there. The copy is walked as if it were the original.
 
-use super::step::{Step, Verdict, Walk};
+use super::execute::Verdict;
+use super::walk::{Step, Walk};
 use crate::cue::CueKind;
 use crate::insn::{Flow, Insn};
 use crate::thread::{Detour, Place, Stop, begins_slot, begins_trampoline, in_trampoline};
@@ -108,24 +109,25 @@ impl Walk<'_, '_> {
             .any(|insn| matches!(insn.flow, Flow::Call | Flow::IndirectCall) && insn.next() == address)
     }
 
-    /// Decides whether the kernel has turned this nop into a call to its trampoline. No packet marks that, but the
-    /// trace is next seen in a trampoline, and then returns to just after the nop.
+    /// Decides whether the kernel has turned this nop into a call to its trampoline, which no packet marks.
     pub(super) fn enter_optimized_probe(&mut self, nop: &Insn) -> bool {
+        if self.thread.place.detour.is_some() || is_kernel(nop.address) {
+            return false;
+        }
         let cues = &self.state.cues;
         let upcoming = [0, 1, 2].map(|n| cues.upcoming().filter(|&(kind, _)| kind != CueKind::PsbOff).nth(n));
-        let (seen_at, certain) = match upcoming {
-            [Some((CueKind::Stop, _)), _, Some((CueKind::Tip, to))] if to != nop.next() => return false,
-            [Some((CueKind::Stop, _)), Some((CueKind::Start, ip)), then] => {
-                (ip, matches!(then, Some((CueKind::Tip, _))))
+        let mut in_trampoline = |ip| in_trampoline(ip) && self.code.is_uprobe_page(ip);
+        let entered = match upcoming {
+            [Some((CueKind::Interrupt | CueKind::Psb, ip)), ..] => in_trampoline(ip),
+            [Some((CueKind::Stop, 0)), Some((CueKind::Start, ip)), Some((CueKind::Tip, to))] if in_trampoline(ip) => {
+                to == nop.next()
             }
-            [Some((CueKind::Interrupt | CueKind::Psb, ip)), ..] => (ip, true),
-            _ => return false,
+            // The thread does not come straight back. But it made a system call, and the file's code has none.
+            [Some((CueKind::Stop, 0)), ..] if self.state.filters.is_empty() => self.reaches(|_, flow| {
+                matches!(flow, Some(Flow::Conditional | Flow::IndirectJump | Flow::IndirectCall | Flow::Return))
+            }),
+            _ => false,
         };
-        // A real system call may be followed on this CPU by another thread's return to a trampoline.
-        let entered = self.thread.place.detour.is_none()
-            && in_trampoline(seen_at)
-            && self.code.is_uprobe_page(seen_at)
-            && (certain || !self.reaches(|_, flow| flow == Some(Flow::Syscall)));
         if entered {
             self.state.returns.push(nop.next(), 0);
             self.thread.place.detour = Some(Detour::Nop { at: nop.address, next: nop.next() });

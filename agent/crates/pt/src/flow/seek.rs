@@ -2,7 +2,7 @@
 
 use super::{Opening, State};
 use crate::cue::CueKind;
-use crate::{Cause, Gap, Kind};
+use crate::{Cause, Gap, Kind, is_kernel};
 
 impl State<'_> {
     /// How the next run begins, with `time` and `ip` set for it.
@@ -27,7 +27,11 @@ impl State<'_> {
                     break;
                 }
                 CueKind::Start => self.open_at(cue, Opening::Start),
-                CueKind::Tip if self.can_resume_at_tip() => self.open_at(cue, Opening::Found { quiet: true }),
+                CueKind::Tip if self.can_resume_at_tip() => {
+                    let in_kernel = is_kernel(self.ip) && matches!(self.lost, Some(Gap::NoCode | Gap::Mismatch));
+                    let leaves_kernel = in_kernel && !is_kernel(cue.ip);
+                    self.open_at(cue, if leaves_kernel { Opening::Start } else { Opening::Found { quiet: true } });
+                }
                 CueKind::Passes if !self.is_off_after_all() => {
                     self.open_at(cue, Opening::Found { quiet: self.lost == Some(Gap::NoCode) });
                 }
@@ -57,7 +61,7 @@ impl State<'_> {
     }
 
     /// If TIPs are deferred, outcomes that were skipped before one may belong after it.
-    pub(super) fn can_resume_at_tip(&self) -> bool {
+    fn can_resume_at_tip(&self) -> bool {
         !(self.errata.defers_tips || self.deferred)
     }
 

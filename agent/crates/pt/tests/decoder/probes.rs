@@ -41,6 +41,14 @@ fn a_probe_is_seen_through_the_traced_kernel() {
 }
 
 #[test]
+fn a_probe_is_seen_through_a_kernel_whose_code_is_missing() {
+    caller().expect(
+        on(0x100).fup(0x10a).tip(KERNEL).tnt("TN").tip(KERNEL + 9).tip(0x200).trap(0x200),
+        "KernelEntry(Interrupt) 10a>k0, Gap(NoCode) k0, Start(Probe) 10a, Call 10a>200, Stop(Interrupt) 200",
+    );
+}
+
+#[test]
 fn a_signal_is_told_from_a_probe_and_may_hide_one() {
     let mut program = caller();
     program.0.extend(Program::new(&[(0x300, &[Syscall])]).0);
@@ -66,6 +74,16 @@ fn an_optimized_nop_is_found_among_others() {
     program.expect(
         on(0x100).pgd().pge(NOP_TRAMPOLINE + 13).tip(0x114).pgd(),
         "Stop(Syscall) 10a, Start(Probe) 10a, Call 114>200, Stop(Syscall) 200",
+    );
+}
+
+#[test]
+fn an_optimized_nop_may_be_followed_by_a_signal() {
+    let mut program = Program::new(&[(0x100, &[WideNop, Call(0x200)]), (0x200, &[Ret]), (0x300, &[Syscall])]);
+    program.expect(
+        on(0x100).pgd().pge(0x300).pgd().pge(NOP_TRAMPOLINE + 13).tip(0x10a).trap(0x200),
+        "Stop(Syscall) 100, Start(Diverted) 300, Stop(Syscall) 300, Start(Restored) 100, \
+         Call 10a>200, Stop(Interrupt) 200",
     );
 }
 
