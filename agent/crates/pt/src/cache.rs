@@ -7,6 +7,8 @@ use crate::{Code, Tag};
 
 /// Instructions in a block. This also ends one that jumps in a circle.
 const LONGEST: u16 = 128;
+/// Single instructions kept: about 25 MB.
+const MOST_INSNS: usize = 400_000;
 const RECENT_BITS: u32 = 13;
 
 /// How a block ends.
@@ -83,6 +85,9 @@ impl Cache {
             return Some(insn);
         }
         let (insn, _) = insn::scan(code, address, bitness, 1)?;
+        if self.insns.len() == MOST_INSNS {
+            self.insns.clear();
+        }
         self.insns.insert((address, bitness), insn);
         Some(insn)
     }

@@ -80,8 +80,10 @@ fn scan_bytes(bytes: &[u8], address: u64, bitness: u8, limit: u16) -> Result<(In
     let mut decoded = Instruction::default();
     let mut scanned = None;
     for count in 1..=limit {
+        let position = decoder.position();
         decoder.decode_out(&mut decoded);
-        if decoded.is_invalid() {
+        // Zeros are valid instructions, but a row of them is memory that was never written, and can be very long.
+        if decoded.is_invalid() || decoded.code() == Opcode::Add_rm8_r8 && bytes[position..].starts_with(&[0; 8]) {
             break;
         }
         let (target, len) = (decoded.near_branch_target(), decoded.len() as u8);

@@ -5,6 +5,9 @@ use crate::cue::CueKind;
 use crate::insn::Insn;
 use crate::{Cache, Code, Event, Gap, Kind, Resume, Thread, is_kernel};
 
+/// So many instructions with no branch are taken to be data.
+const LONGEST_STRAIGHT: u64 = 1 << 17;
+
 /// What a step came to.
 #[derive(PartialEq, Eq)]
 pub(super) enum Step {
@@ -70,7 +73,8 @@ impl<'a, 't> Walk<'a, 't> {
 
     /// Walks past the next branch, and says whether the run goes on.
     pub fn step_to_branch(&mut self) -> bool {
-        loop {
+        let give_up = self.state.instructions + LONGEST_STRAIGHT;
+        while self.state.instructions < give_up {
             self.state.cues.top_up();
             let announced = if self.state.bits.is_empty() { self.heed_cue() } else { None };
             match announced.unwrap_or_else(|| self.execute()) {
@@ -78,6 +82,8 @@ impl<'a, 't> Walk<'a, 't> {
                 step => return step == Step::Branched,
             }
         }
+        self.gap(Gap::Mismatch);
+        false
     }
 
     pub(super) fn emit(&mut self, kind: Kind, from: u64, to: u64) {

@@ -84,6 +84,17 @@ fn an_address_that_ends_like_a_psb_is_not_part_of_it() {
 }
 
 #[test]
+fn zeros_are_not_code() {
+    Program(vec![(0x100, [vec![0x90], vec![0; 4096]].concat())]).expect(on(0x100).tnt("T"), "Gap(NoCode) 101");
+}
+
+#[test]
+fn code_with_no_branch_is_not_followed_for_ever() {
+    let mut program = Program(vec![(0x100, vec![0x90; 1 << 20])]);
+    program.expect(on(0x100).pgd(), "Gap(Mismatch) 20100, Stop(Other) 0");
+}
+
+#[test]
 fn an_endless_loop_ends() {
     let mut program = Program::new(&[(0x100, &[Jmp(0x100)]), (0x200, &[Call(0x200)])]);
     program.expect(on(0x100).trap(0x100), "Stop(Interrupt) 100");
