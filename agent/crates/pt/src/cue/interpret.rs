@@ -69,7 +69,7 @@ impl Cues<'_> {
 
             (Packet::ModeTsx(step), _) => self.expect = Expect::Tsx(step),
             (Packet::ModeExec { bitness, .. }, expect) => {
-                self.bitness = bitness;
+                (self.bitness, self.mode_holds) = (bitness, false);
                 // A FUP follows only under event tracing.
                 if matches!(expect, Expect::Anything | Expect::Resumption) {
                     self.expect = Expect::Place;
@@ -119,9 +119,9 @@ impl Cues<'_> {
         match (packet, ip) {
             (Packet::Fup(ip), _) => self.expect = Expect::Status { ip, bitness },
             (Packet::ModeExec { bitness, .. }, _) => self.expect = Expect::Status { ip, bitness },
-            (Packet::PsbEnd, Some(_)) if self.tracing && bitness != self.bitness => self.damaged(),
+            (Packet::PsbEnd, Some(_)) if self.tracing && self.mode_holds && bitness != self.bitness => self.damaged(),
             (Packet::PsbEnd, _) => {
-                self.bitness = bitness;
+                (self.bitness, self.mode_holds) = (bitness, ip.is_some());
                 self.settle(if ip.is_some() { CueKind::Psb } else { CueKind::PsbOff }, ip.unwrap_or(0), ip.is_some());
             }
             (Packet::Tnt { .. } | Packet::Tip(_) | Packet::TipPge(_) | Packet::TipPgd(_), _) => self.damaged(),

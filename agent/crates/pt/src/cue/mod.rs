@@ -84,6 +84,8 @@ pub(crate) struct Cues<'t> {
     cfe_kinds: u32,
     tracing: bool,
     bitness: u8,
+    /// The last PSB+ had tracing on, and no MODE.Exec has come since: the next must restate `bitness`.
+    mode_holds: bool,
     ratio: u8,
     time: u64,
     /// The time of the next PSB. Holding times below it confines a damaged timing packet to its own stretch.
@@ -104,6 +106,7 @@ impl<'t> Cues<'t> {
             cfe_kinds: u32::MAX,
             tracing: false,
             bitness: 64,
+            mode_holds: false,
             ratio: 0,
             time: 0,
             ceiling: u64::MAX,

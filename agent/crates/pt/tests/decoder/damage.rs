@@ -84,6 +84,12 @@ fn an_address_that_ends_like_a_psb_is_not_part_of_it() {
 }
 
 #[test]
+fn a_psb_corrects_a_stray_change_of_mode_but_not_another_psb() {
+    caller().expect(on(0x114).mode(32).psb_at(0x114).pgd(), "Stop(Syscall) 114");
+    caller().expect(on(0x114).psb().mode(32).fup(0x114).psbend().pgd(), "Gap(BadPacket) 114");
+}
+
+#[test]
 fn zeros_are_not_code() {
     Program(vec![(0x100, [vec![0x90], vec![0; 4096]].concat())]).expect(on(0x100).tnt("T"), "Gap(NoCode) 101");
 }
