@@ -212,6 +212,11 @@ impl Trigger {
         self.events.iter().flat_map(Event::comparisons).any(|each| each.value.source.is_time())
     }
 
+    /// Whether it needs anything but the time.
+    pub fn reads_values(&self) -> bool {
+        self.key.is_some() || self.events.iter().flat_map(Event::comparisons).any(|each| !each.value.source.is_time())
+    }
+
     pub(crate) fn closes_span(&self, event: usize) -> bool {
         event == 1
     }

@@ -88,11 +88,6 @@ impl Flow {
         self.nodes.contains_key(&address) && before.all(|(_, node)| node.instruction.next_ip() <= address)
     }
 
-    /// Bytes from the stack pointer up to the return address.
-    pub fn depth_at(&self, address: u64) -> Option<i64> {
-        self.nodes.get(&address)?.stack.depth
-    }
-
     /// The first instruction from an address on that the kernel allows a probe on, if nothing else leads to it.
     pub fn first_allowed(&self, image: &Image, address: u64) -> Option<u64> {
         let next = |at: &u64| {

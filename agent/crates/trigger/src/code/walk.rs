@@ -45,7 +45,7 @@ struct Walk<'a> {
     info: InstructionInfoFactory,
     /// Instructions that are new, or of whose stack less is now known.
     pending: Vec<u64>,
-    /// What `.eh_frame` says of the parts, sorted.
+    /// What `.eh_frame` or Go's table says of the parts, sorted.
     rules: Vec<(u64, Cfa)>,
     pads: Vec<u64>,
     /// Indirect jumps that are yet to be looked into.
@@ -57,9 +57,9 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn add_part(&mut self, range: Range<u64>) {
+        self.rules.extend(self.image.stack_rules(range.start));
+        self.rules.sort_by_key(|&(address, rule)| (address, rule != Cfa::Other));
         if let Some(frame) = self.image.frame(range.start) {
-            self.rules.extend(frame.rules().into_iter().chain([(frame.range().end, Cfa::Other)]));
-            self.rules.sort_by_key(|&(address, rule)| (address, rule != Cfa::Other));
             let pads = frame.landing_pads();
             self.flow.incomplete |= pads.is_none();
             self.pads.extend(pads.into_iter().flatten());
@@ -204,8 +204,13 @@ impl Walk<'_> {
             return (!image.is_called_part(symbol.address)).then(|| symbol.range());
         }
         // With no name to go by: a tail call goes to the start of a function, where there is no frame yet.
-        let part = image.frame(address).filter(|_| !image.is_in_plt(address))?.range();
-        (part.start != address || !image.is_called_part(address)).then_some(part)
+        let frame = image.frame(address).filter(|_| !image.is_in_plt(address))?;
+        let is_tail_call = frame.range().start == address && image.is_called_part(address);
+        // A cold part is described straight after its body, and linked before all bodies.
+        let is_paired = address < self.flow.start
+            && image.is_stripped()
+            && image.frame(self.flow.start).is_some_and(|body| frame.follows(&body));
+        (!is_tail_call || is_paired).then(|| frame.range())
     }
 
     fn resolve(&mut self, address: u64) {
@@ -291,7 +296,7 @@ impl Walk<'_> {
         for instruction in self.image.sweep(range).take_while(|each| !each.is_invalid()) {
             if !is_padding(&instruction) && !self.flow.nodes.contains_key(&instruction.ip()) {
                 self.flow.landings.insert(instruction.ip());
-                self.reach(None, instruction.ip(), Stack::default());
+                self.reach(None, instruction.ip(), self.described_stack(instruction.ip()));
                 self.run();
             }
         }

@@ -23,7 +23,7 @@ pub(crate) enum Cfa {
 }
 
 impl Cfa {
-    /// Looks up an address in [`Frame::rules`].
+    /// Looks up an address in [`Image::stack_rules`].
     pub fn at(rules: &[(u64, Self)], address: u64) -> Self {
         rules[..rules.partition_point(|rule| rule.0 <= address)].last().map_or(Self::Other, |rule| rule.1)
     }
@@ -91,8 +91,13 @@ impl Frame<'_> {
         self.description.initial_address()..self.description.end_address()
     }
 
+    /// Whether this description comes straight after the other in the section.
+    pub fn follows(&self, other: &Self) -> bool {
+        self.description.offset() == other.description.offset() + size_of::<u32>() + other.description.entry_len()
+    }
+
     /// Each rule, with the address from which it applies.
-    pub fn rules(&self) -> Vec<(u64, Cfa)> {
+    pub(super) fn rules(&self) -> Vec<(u64, Cfa)> {
         let (mut context, mut rules) = (UnwindContext::new(), Vec::new());
         if let Some((section, bases)) = self.image.eh_frame()
             && let Ok(mut rows) = self.description.rows(&section, &bases, &mut context)

@@ -113,11 +113,22 @@ impl Image {
         Some(Extent { range: start..end.unwrap_or(section_end).min(section_end), open_ended: known.is_none() })
     }
 
+    /// How deep the stack is said to be throughout the function, or part of one, that holds an address.
+    pub(crate) fn stack_rules(&self, address: u64) -> Vec<(u64, Cfa)> {
+        let go = self.go_function(address).map(|function| (function.rules(), function.range.end));
+        let described = go.or_else(|| self.frame(address).map(|frame| (frame.rules(), frame.range().end)));
+        described.map(|(rules, end)| [rules, vec![(end, Cfa::Other)]].concat()).unwrap_or_default()
+    }
+
+    pub(crate) fn stack_at(&self, address: u64) -> Cfa {
+        Cfa::at(&self.stack_rules(address), address)
+    }
+
     /// Whether the part that starts here is entered by calls, as a cold part is not.
     pub(crate) fn is_called_part(&self, start: u64) -> bool {
         match self.symbols_at(start).next() {
             Some(symbol) => !self.name(start, &symbol.text()).is_cold(),
-            None => self.frame(start).is_none_or(|frame| Cfa::at(&frame.rules(), start) == Cfa::Rsp(0)),
+            None => self.frame(start).is_none() || self.stack_at(start) == Cfa::Rsp(0),
         }
     }
 }

@@ -95,6 +95,7 @@ ipzu   vmsplice
 iupu   io_uring_register
 iuup   quotactl_fd
 izpp   migrate_pages
+llzz   ptrace
 piup   mq_open
 pppi   request_key
 pppz   getxattr lgetxattr rt_sigtimedwait

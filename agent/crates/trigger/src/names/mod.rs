@@ -14,6 +14,9 @@ const UNSPELT: &str = "std allocator basic_string basic_istream basic_ostream ba
     function transaction clone closure shim vtable as impl dyn mut fn unsafe extern str i8 i16 i32 i64 i128 isize u8 u16 \
     u32 u64 u128 usize f32 f64 string istream ostream iostream";
 
+/// The most template arguments after which the rest can be left out.
+const MAX_LEADING_ARGUMENTS: usize = 4;
+
 impl Image {
     /// Takes apart the raw name of the function at an address.
     pub(crate) fn name<'a>(&self, address: u64, raw: &'a str) -> Name<'a> {
@@ -62,7 +65,7 @@ impl Query {
     }
 
     /// The symbols that pass a test of their raw bytes, which spares demangling the rest.
-    pub fn candidates<'a>(&'a self, image: &'a Image) -> impl Iterator<Item = Symbol<'a>> {
+    fn candidates<'a>(&'a self, image: &'a Image) -> impl Iterator<Item = Symbol<'a>> {
         let needle = self.words.first().map_or("", |(word, _)| word);
         image.symbols_containing(needle.as_bytes()).filter(|symbol| self.could_match(symbol.name))
     }
@@ -75,17 +78,25 @@ impl Query {
 
     /// The functions that it names, cold parts left out.
     pub fn find<'a>(&'a self, image: &'a Image) -> Vec<Symbol<'a>> {
-        match self.text.split_once('@') {
-            Some((name, version)) => image.versioned_symbols(name, version.trim_start_matches('@')).unwrap_or_default(),
-            None => self
-                .candidates(image)
-                .filter(|symbol| self.matches(&image.name(symbol.address, &symbol.text())))
-                .collect(),
+        if let Some((name, version)) = self.text.split_once('@').filter(|(_, version)| !version.contains('/')) {
+            return image.versioned_symbols(name, version.trim_start_matches('@')).unwrap_or_default();
         }
-    }
-
-    pub fn matches(&self, name: &Name) -> bool {
-        !name.is_cold() && (self.matches_raw(name) || self.matches_spelling(name.spellings(self.has_parameters)))
+        let those = |wanted: &dyn Fn(&Name) -> bool| {
+            let is_wanted = |name: Name| !name.is_cold() && wanted(&name);
+            self.candidates(image)
+                .filter(|symbol| is_wanted(image.name(symbol.address, &symbol.text())))
+                .collect::<Vec<_>>()
+        };
+        let exact = those(&|name| self.matches_raw(name) || self.matches_spelling(name.spellings(self.has_parameters)));
+        if !exact.is_empty() || !self.text.contains('<') {
+            return exact;
+        }
+        let counts = 1..=self.text.split(',').count().min(MAX_LEADING_ARGUMENTS);
+        those(&|name| {
+            let spellings = name.spellings(self.has_parameters);
+            let cut = |count| spellings.iter().map(move |spelling| spelling::with_leading_arguments(spelling, count));
+            self.matches_spelling(counts.clone().flat_map(cut).collect())
+        })
     }
 
     fn matches_raw(&self, name: &Name) -> bool {
@@ -94,7 +105,7 @@ impl Query {
         typed_raw && (self.glob.matches(name.stem) || self.glob.matches(name.unversioned))
     }
 
-    pub fn matches_spelling(&self, spellings: Vec<String>) -> bool {
+    fn matches_spelling(&self, spellings: Vec<String>) -> bool {
         spellings
             .iter()
             .any(|spelling| spelling::suffixes(&spelling.replace(' ', "")).any(|suffix| self.glob.matches(suffix)))

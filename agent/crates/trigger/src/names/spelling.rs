@@ -174,6 +174,24 @@ fn without_arguments(name: &str) -> String {
     out.trim_end().to_owned()
 }
 
+/// Keeps the first `count` arguments of each template: people leave out those that have defaults.
+pub(super) fn with_leading_arguments(name: &str, count: usize) -> String {
+    // For each open bracket, the commas so far.
+    let mut commas = Vec::new();
+    let kept = nesting(name).filter(|&(_, c, depth)| {
+        commas.resize(depth, 0);
+        if let Some(last) = commas.last_mut() {
+            *last += usize::from(c == ',');
+        }
+        let shown = commas[..depth.saturating_sub(usize::from(c == '>'))].iter().all(|&seen| seen < count);
+        if c == '>' {
+            commas.pop();
+        }
+        shown
+    });
+    kept.map(|(_, c, _)| c).collect()
+}
+
 /// `Book<int>::add<long>` is also `Book<int>::add`.
 fn without_last_arguments(name: &str) -> String {
     let end = nesting(name).filter(|&(.., depth)| depth == 0).last().map_or(name.len(), |(at, c, _)| at + c.len_utf8());

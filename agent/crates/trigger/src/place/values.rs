@@ -180,11 +180,10 @@ impl<'a> FunctionValues<'a> {
             }
             Place::Memory(base, offset) if is_entry => self.image.flow(self.address)?.spilled_from(base, offset),
             Place::Memory(Base::Frame, offset) => {
-                let described = self.image.frame(self.address).map(|frame| Cfa::at(&frame.rules(), self.address));
-                let (base, depth) = match described {
-                    Some(Cfa::Rsp(depth)) => (reg::RSP, depth),
-                    Some(Cfa::Rbp(depth)) => (reg::RBP, depth),
-                    _ => (reg::RSP, self.image.flow_through(self.address)?.depth_at(self.address)?),
+                let (base, depth) = match self.image.stack_at(self.address) {
+                    Cfa::Rsp(depth) => (reg::RSP, depth),
+                    Cfa::Rbp(depth) => (reg::RBP, depth),
+                    Cfa::Other => return None,
                 };
                 Some(Location::memory(base, offset.wrapping_add(depth).wrapping_add(8)))
             }
