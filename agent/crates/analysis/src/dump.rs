@@ -9,6 +9,7 @@ use ptagent_snapshot::{BufferOwner, Snapshot};
 use serde::Serialize;
 
 use crate::Error;
+use crate::output::{BUFFER_BYTES, Output};
 use crate::recording::{Recording, ThreadId};
 use crate::symbols::{FrameId, Line};
 use crate::text::{duration, file_name, printable, seconds};
@@ -33,33 +34,36 @@ pub enum Dump {
 pub fn dump(snapshot: &Snapshot, what: Dump, out: impl Write) -> Result<Vec<String>, Error> {
     let recording = &Recording::new(snapshot);
     let trace = &Trace::new(recording)?;
-    let mut out = Listing { out: BufWriter::with_capacity(1 << 16, out), written: Ok(()) };
+    let mut out = Output::new(BufWriter::with_capacity(BUFFER_BYTES, out));
     match what {
         Dump::Packets => {
             for buffer in &trace.pt.buffers {
                 let bytes = snapshot.blobs.bytes(buffer.trace)?;
-                match buffer.owner {
-                    BufferOwner::Cpu(cpu) => writeln!(out.out, "# cpu {cpu}, {} bytes", bytes.len())?,
-                    BufferOwner::Thread(tid) => writeln!(out.out, "# tid {tid}, {} bytes", bytes.len())?,
-                }
-                list_packets(&trace::config(trace.pt), &bytes, &mut out.out)?;
+                out.line(|out| match buffer.owner {
+                    BufferOwner::Cpu(cpu) => write!(out, "# cpu {cpu}, {} bytes", bytes.len()),
+                    BufferOwner::Thread(tid) => write!(out, "# tid {tid}, {} bytes", bytes.len()),
+                });
+                out.write(|out| list_packets(&trace::config(trace.pt), &bytes, out));
             }
         }
         Dump::Calls => {
             let lanes = vec![Lane::default(); recording.threads.len()];
             let mut sink = CallLines { recording, out: &mut out, lanes };
             let mut calls = CountedCalls(Calls::new(recording, trace, trace.intact_since(), &mut sink));
-            trace.decode(None, &mut calls);
+            trace.decode(&recording.symbols, None, &mut calls);
             calls.0.finish();
         }
-        Dump::CallsJson => trace.decode(None, &mut RawCalls { recording, out: &mut out }),
+        Dump::CallsJson => trace.decode(&recording.symbols, None, &mut RawCalls { recording, out: &mut out }),
         Dump::Insn => {
             let (formatter, text) = (IntelFormatter::new(), String::new());
-            trace.decode(None, &mut Instructions { recording, trace, out: &mut out, formatter, text, function: None });
+            trace.decode(
+                &recording.symbols,
+                None,
+                &mut Instructions { recording, trace, out: &mut out, formatter, text, function: None },
+            );
         }
     }
-    out.written?;
-    out.out.flush()?;
+    out.finish()?.flush()?;
     Ok(recording.take_warnings())
 }
 
@@ -78,27 +82,9 @@ fn list_packets(config: &Config, trace: &[u8], out: &mut impl Write) -> io::Resu
     Packets::new(config, trace).try_for_each(|at| writeln!(out, "{:08x}  {:016x}  {}", at.offset, at.time, at.packet))
 }
 
-/// Output that remembers its first error, since a decoder's callbacks cannot fail.
-struct Listing<W: Write> {
-    out: BufWriter<W>,
-    written: io::Result<()>,
-}
-
-impl<W: Write> Listing<W> {
-    fn line(&mut self, write: impl FnOnce(&mut BufWriter<W>) -> io::Result<()>) {
-        if self.written.is_ok() {
-            self.written = write(&mut self.out).and_then(|()| self.out.write_all(b"\n"));
-        }
-    }
-
-    fn proceed(&self) -> ControlFlow<()> {
-        if self.written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    }
-}
-
 struct RawCalls<'a, W: Write> {
     recording: &'a Recording<'a>,
-    out: &'a mut Listing<W>,
+    out: &'a mut Output<W>,
 }
 
 #[derive(Serialize)]
@@ -115,7 +101,7 @@ struct RawCall {
 }
 
 impl<W: Write> Consumer for RawCalls<'_, W> {
-    fn event(&mut self, At { thread, cpu, time }: At, event: Event) {
+    fn event(&mut self, At { thread, cpu, time }: At, event: &Event) {
         let (kind, reason) = match event.kind {
             Kind::Call { .. } => ("call", None),
             Kind::Return => ("return", None),
@@ -142,7 +128,7 @@ struct Lane {
 
 struct CallLines<'a, W: Write> {
     recording: &'a Recording<'a>,
-    out: &'a mut Listing<W>,
+    out: &'a mut Output<W>,
     lanes: Vec<Lane>,
 }
 
@@ -160,7 +146,7 @@ impl<W: Write> Sink for CallLines<'_, W> {
         if span.basis != Basis::Measured {
             let place = self.recording.threads[thread].space.place(span.site, time);
             let detail = match self.recording.symbols.call_line(place, span.frame) {
-                Some(Line { file, number }) => format!("  {}:{number}", printable(file_name(&file))),
+                Some(Line { file, number, .. }) => format!("  {}:{number}", printable(file_name(&file))),
                 None if span.basis == Basis::Called => String::new(),
                 None => "  (inferred)".to_owned(),
             };
@@ -193,7 +179,7 @@ struct CountedCalls<'a, 'b, W: Write>(Calls<'a, CallLines<'b, W>>);
 impl<W: Write> Consumer for CountedCalls<'_, '_, W> {
     const INSTRUCTIONS: bool = true;
 
-    fn event(&mut self, at: At, event: Event) {
+    fn event(&mut self, at: At, event: &Event) {
         let Some(lane) = at.thread.map(|thread| &mut self.0.sink_mut().lanes[thread]) else { return };
         match event.kind {
             Kind::Instruction { .. } => lane.instructions += 1,
@@ -209,7 +195,7 @@ impl<W: Write> Consumer for CountedCalls<'_, '_, W> {
 struct Instructions<'a, W: Write> {
     recording: &'a Recording<'a>,
     trace: &'a Trace<'a>,
-    out: &'a mut Listing<W>,
+    out: &'a mut Output<W>,
     formatter: IntelFormatter,
     text: String,
     /// The thread and function of the last instruction.
@@ -219,7 +205,7 @@ struct Instructions<'a, W: Write> {
 impl<W: Write> Consumer for Instructions<'_, W> {
     const INSTRUCTIONS: bool = true;
 
-    fn event(&mut self, At { thread, time, .. }: At, Event { kind, from, .. }: Event) {
+    fn event(&mut self, At { thread, time, .. }: At, &Event { kind, from, .. }: &Event) {
         let tid = thread.map_or(0, |thread| self.recording.threads[thread].tid);
         self.text.clear();
         match kind {
@@ -229,7 +215,7 @@ impl<W: Write> Consumer for Instructions<'_, W> {
                 if self.function.replace((thread, frame)) != Some((thread, frame)) {
                     self.out.line(|out| write!(out, "{}:", printable(&recording.symbols.frame(frame).to_string())));
                 }
-                let code = Program { recording, space, time }.code(from);
+                let code = Program { symbols: &recording.symbols, space, time }.code(from);
                 let instruction = iced_x86::Decoder::with_ip(64, code, from, DecoderOptions::NONE).decode();
                 self.formatter.format(&instruction, &mut self.text);
             }

@@ -11,6 +11,8 @@ pub enum Error {
     NotATrace,
     #[error("{path:?} {problem}")]
     Perf { path: PathBuf, problem: &'static str },
+    #[error("the recording holds no activity to draw; record while the target is running")]
+    Empty,
     /// The only error that is not the input's fault.
     #[error("cannot write the output: {0}")]
     Write(#[from] io::Error),

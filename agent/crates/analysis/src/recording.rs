@@ -9,7 +9,8 @@ use rustc_hash::FxHashMap;
 
 use crate::space::AddressSpace;
 use crate::states::States;
-use crate::symbols::{Frame, FrameId, Function, Symbols};
+use crate::symbols::{Frame, FrameId, Function, Symbols, Tables};
+use crate::text::printable;
 
 /// An index into [`Recording::threads`].
 pub type ThreadId = usize;
@@ -25,6 +26,13 @@ pub struct Thread<'a> {
     pub stacks: Vec<&'a Stack>,
 }
 
+impl Thread<'_> {
+    /// Such as `tid 4130 md-feed`. Safe to print.
+    pub fn title(&self) -> String {
+        format!("tid {} {}", self.tid, printable(self.name)).trim_end().to_owned()
+    }
+}
+
 /// The hit, in the terms of the analysis.
 pub struct Trigger<'a> {
     pub hit: &'a Hit,
@@ -36,6 +44,19 @@ pub struct Trigger<'a> {
     /// It is one call of a function on one thread, and so has a place in that thread's stack.
     pub is_call: bool,
     pub stack: Option<&'a Stack>,
+}
+
+impl Trigger<'_> {
+    /// The values that it names, each with its name.
+    pub fn values(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.hit.values.iter().map(|value| (&*value.name, value.text.as_deref().unwrap_or("(unreadable)")))
+    }
+
+    /// What an export attaches to its span.
+    pub fn notes(&self) -> impl Iterator<Item = (&str, &str)> {
+        let running = self.hit.running.then_some(("running", "true"));
+        [("trigger", &*self.hit.trigger)].into_iter().chain(running).chain(self.values())
+    }
 }
 
 pub struct Recording<'a> {
@@ -56,7 +77,7 @@ impl<'a> Recording<'a> {
         let mut recording = Self {
             snapshot,
             manifest: &snapshot.manifest,
-            symbols: Symbols::new(snapshot),
+            symbols: Symbols::new(Tables::new(snapshot)),
             threads: threads(snapshot, &spaces),
             spaces,
             trigger: None,
@@ -87,7 +108,7 @@ impl<'a> Recording<'a> {
     }
 
     pub fn thread_id(&self, tid: u32) -> Option<ThreadId> {
-        self.threads.binary_search_by_key(&tid, |thread| thread.tid).ok()
+        find_thread(&self.threads, tid)
     }
 
     /// The trigger and its time, if it timed something.
@@ -111,6 +132,10 @@ impl<'a> Recording<'a> {
     pub fn take_warnings(&self) -> Vec<String> {
         [self.warnings.take(), self.symbols.take_warnings()].concat()
     }
+}
+
+pub fn find_thread(threads: &[Thread], tid: u32) -> Option<ThreadId> {
+    threads.binary_search_by_key(&tid, |thread| thread.tid).ok()
 }
 
 fn threads<'a>(snapshot: &'a Snapshot, spaces: &FxHashMap<u32, AddressSpace<'a>>) -> Vec<Thread<'a>> {

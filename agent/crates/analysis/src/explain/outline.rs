@@ -70,7 +70,7 @@ impl Findings<'_> {
         while let Some((first, mut depth)) = pending.pop() {
             let only_child = |&node: &NodeId| shown(node).next().filter(|_| shown(node).count() == 1);
             let chain: Vec<_> = std::iter::successors(Some(first), only_child).collect();
-            let hidden = Some(chain.len().saturating_sub(2 * CHAIN_ENDS + 1)).filter(|&hidden| hidden > 1).unwrap_or(0);
+            let hidden = Some(chain.len().saturating_sub(2 * CHAIN_ENDS + 1)).filter(|&hidden| hidden > 2).unwrap_or(0);
             for (index, &node) in chain.iter().enumerate() {
                 if !(CHAIN_ENDS..CHAIN_ENDS + hidden).contains(&index) {
                     let skipped = if index == CHAIN_ENDS + hidden { hidden } else { 0 };

@@ -120,10 +120,8 @@ impl Findings<'_> {
     /// The trigger's values, and the stack above its site.
     fn context(&self, trigger: &Trigger) -> Vec<String> {
         let mut lines = Vec::new();
-        let values = trigger.hit.values.iter().map(|value| {
-            format!("{} = {}", printable(&value.name), printable(value.text.as_deref().unwrap_or("(unreadable)")))
-        });
-        let values: Vec<_> = values.collect();
+        let values: Vec<_> =
+            trigger.values().map(|(name, text)| format!("{} = {}", printable(name), printable(text))).collect();
         if !values.is_empty() {
             lines.push(format!("with {}", values.join(", ")));
         }
@@ -145,7 +143,7 @@ impl Findings<'_> {
         let event = match site.kind {
             SiteKind::Function | SiteKind::Syscall => "called",
             SiteKind::Point | SiteKind::Span => "reached",
-            SiteKind::Signal => "got signal",
+            SiteKind::Signal => "got",
         };
         let mut lines = vec![format!("{}  {event} {}", self.thread_name(trigger.thread), printable(&site.name))];
         lines.extend(self.context(trigger));
@@ -183,8 +181,7 @@ impl Findings<'_> {
     }
 
     fn thread_name(&self, thread: ThreadId) -> String {
-        let thread = &self.recording.threads[thread];
-        format!("tid {} {}", thread.tid, printable(thread.name)).trim_end().to_owned()
+        self.recording.threads[thread].title()
     }
 }
 

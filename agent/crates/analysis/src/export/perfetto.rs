@@ -1,25 +1,25 @@
 //! Perfetto's protobuf trace: for each thread, a track of nested slices and a track of its states.
 
-use std::io::{self, Write};
+use std::io::Write;
 
 use prost::Message;
 
+use super::category::Category;
 use super::perfetto_proto::{self as proto, Packet};
 use crate::Error;
+use crate::output::{BUFFER_BYTES, Output};
 use crate::recording::{Recording, ThreadId, Trigger};
-use crate::symbols::FrameId;
-use crate::timeline::{self, Basis, Detail, Sink, Span};
+use crate::symbols::{Frame, FrameId};
+use crate::timeline::{self, Detail, Sink, Span};
 
 const SEQUENCE: u32 = 1;
-const CHUNK_BYTES: usize = 1 << 17;
 /// Perfetto refuses slices nested much deeper than this.
 const MAX_DEPTH: usize = 250;
-/// The interned ids are the positions here, from one.
-const CATEGORIES: [&str; 6] = ["traced", "inferred", "estimated", "measured", "gap", "state"];
 
 pub fn write(recording: &Recording, out: impl Write) -> Result<(), Error> {
     let lanes = vec![Lane::default(); recording.threads.len()];
-    let mut writer = Writer { recording, out, written: Ok(()), chunk: Vec::new(), named: Vec::new(), lanes, cut: 0 };
+    let mut writer =
+        Writer { recording, out: Output::new(out), chunk: Vec::new(), name_ids: Vec::new(), names: 0, lanes, cut: 0 };
     writer.describe();
     writer.states();
     timeline::replay(recording, Detail::Everywhere, &mut writer)?;
@@ -30,7 +30,8 @@ pub fn write(recording: &Recording, out: impl Write) -> Result<(), Error> {
         recording.warn(format!("{} slices nested more than {MAX_DEPTH} deep are left out", writer.cut));
     }
     writer.flush();
-    Ok(writer.written?)
+    writer.out.finish()?;
+    Ok(())
 }
 
 #[derive(Clone, Default)]
@@ -44,11 +45,11 @@ struct Lane {
 
 struct Writer<'a, W> {
     recording: &'a Recording<'a>,
-    out: W,
-    written: io::Result<()>,
+    out: Output<W>,
     chunk: Vec<u8>,
-    /// Whether each frame's name has been interned.
-    named: Vec<bool>,
+    /// The interned id of each frame's name, or zero, and how many there are.
+    name_ids: Vec<u32>,
+    names: u32,
     lanes: Vec<Lane>,
     cut: u64,
 }
@@ -61,23 +62,17 @@ fn state_track(thread: ThreadId) -> u64 {
     2 * thread as u64 + 2
 }
 
-fn category(name: &str) -> u32 {
-    CATEGORIES.iter().position(|&category| category == name).map_or(0, |index| index as u32 + 1)
-}
-
 impl<W: Write> Writer<'_, W> {
     #[inline]
     fn put(&mut self, packet: &impl Message) {
         prost::encoding::message::encode(1, packet, &mut self.chunk);
-        if self.chunk.len() >= CHUNK_BYTES {
+        if self.chunk.len() >= BUFFER_BYTES {
             self.flush();
         }
     }
 
     fn flush(&mut self) {
-        if self.written.is_ok() {
-            self.written = self.out.write_all(&self.chunk);
-        }
+        self.out.write(|out| out.write_all(&self.chunk));
         self.chunk.clear();
     }
 
@@ -90,7 +85,8 @@ impl<W: Write> Writer<'_, W> {
     }
 
     fn describe(&mut self) {
-        let categories = CATEGORIES.map(|name| proto::Name { id: category(name), name: name.to_owned() }).into();
+        let categories =
+            Category::ALL.map(|category| proto::Name { id: category as u32, name: category.name().to_owned() }).into();
         let interned = Some(proto::Interned { categories, names: Vec::new() });
         self.packet(Packet { interned, sequence_flags: proto::STATE_CLEARED, ..Packet::default() });
         for process in &self.recording.manifest.processes {
@@ -109,34 +105,30 @@ impl<W: Write> Writer<'_, W> {
     fn states(&mut self) {
         for (id, thread) in self.recording.threads.iter().enumerate() {
             for stint in thread.states.all() {
-                let frame = self.recording.symbols.intern(crate::symbols::Frame::Site(stint.state.to_string().into()));
-                self.begin(state_track(id), stint.time.start, frame, category("state"));
+                let frame = self.recording.symbols.intern(Frame::Site(stint.state.to_string().into()));
+                self.begin(state_track(id), stint.time.start, frame, Category::State);
                 self.end(state_track(id), stint.time.end);
             }
         }
     }
 
     fn trigger(&mut self, trigger: &Trigger, time: u64, kind: u32) {
-        let hit = trigger.hit;
-        let values = hit.values.iter().map(|value| (&*value.name, value.text.as_deref().unwrap_or("(unreadable)")));
-        let notes = [("trigger", &*hit.trigger)].into_iter().chain(hit.running.then_some(("running", "true")));
         let annotate = |(name, value): (&str, &str)| proto::Annotation { name: name.into(), value: value.into() };
         let event = proto::Event {
-            annotations: notes.chain(values).map(annotate).collect(),
+            annotations: trigger.notes().map(annotate).collect(),
             kind,
             track: call_track(trigger.thread),
-            categories: vec!["trigger".to_owned()],
-            name: Some(hit.site.name.clone()),
+            categories: vec![Category::Trigger.name().to_owned()],
+            name: Some(trigger.hit.site.name.clone()),
         };
         self.packet(Packet { timestamp: Some(time), event: Some(event), ..Packet::default() });
     }
 
     #[inline]
-    fn begin(&mut self, track: u64, timestamp: u64, frame: FrameId, category_id: u32) {
-        if self.named.get(frame.0 as usize) != Some(&true) {
-            self.name(frame);
-        }
-        let event = proto::SliceEvent { category_id, kind: proto::SLICE_BEGIN, name_id: frame.0 + 1, track };
+    fn begin(&mut self, track: u64, timestamp: u64, frame: FrameId, category: Category) {
+        let known = self.name_ids.get(frame.0 as usize).copied().filter(|&id| id != 0);
+        let name_id = known.unwrap_or_else(|| self.name(frame));
+        let event = proto::SliceEvent { category_id: category as u32, kind: proto::SLICE_BEGIN, name_id, track };
         self.put(&proto::SlicePacket { timestamp, sequence: SEQUENCE, event });
     }
 
@@ -147,11 +139,13 @@ impl<W: Write> Writer<'_, W> {
     }
 
     #[cold]
-    fn name(&mut self, frame: FrameId) {
-        self.named.resize(self.named.len().max(frame.0 as usize + 1), false);
-        self.named[frame.0 as usize] = true;
-        let names = vec![proto::Name { id: frame.0 + 1, name: self.recording.symbols.frame(frame).to_string() }];
+    fn name(&mut self, frame: FrameId) -> u32 {
+        self.names += 1;
+        self.name_ids.resize(self.name_ids.len().max(frame.0 as usize + 1), 0);
+        self.name_ids[frame.0 as usize] = self.names;
+        let names = vec![proto::Name { id: self.names, name: self.recording.symbols.frame(frame).to_string() }];
         self.packet(Packet { interned: Some(proto::Interned { categories: Vec::new(), names }), ..Packet::default() });
+        self.names
     }
 }
 
@@ -161,23 +155,14 @@ impl<W: Write> Sink for Writer<'_, W> {
         let lane = &mut self.lanes[thread];
         lane.first.get_or_insert(time);
         lane.depth += 1;
-        let category = match span.basis {
-            Basis::Trigger => {
+        match (Category::of(self.recording, span), &self.recording.trigger) {
+            (Category::Trigger, Some(trigger)) => {
                 lane.trigger_depth = Some(lane.depth);
-                return self
-                    .recording
-                    .trigger
-                    .iter()
-                    .for_each(|trigger| self.trigger(trigger, time, proto::SLICE_BEGIN));
+                self.trigger(trigger, time, proto::SLICE_BEGIN);
             }
-            _ if lane.depth > MAX_DEPTH => return self.cut += 1,
-            Basis::Called | Basis::Resumed => category("traced"),
-            Basis::Inferred => category("inferred"),
-            Basis::Sampled => category("estimated"),
-            Basis::Measured if self.recording.symbols.frame(span.frame).is_lost() => category("gap"),
-            Basis::Measured => category("measured"),
-        };
-        self.begin(call_track(thread), time, span.frame, category);
+            _ if lane.depth > MAX_DEPTH => self.cut += 1,
+            (category, _) => self.begin(call_track(thread), time, span.frame, category),
+        }
     }
 
     #[inline]
@@ -191,11 +176,9 @@ impl<W: Write> Sink for Writer<'_, W> {
     }
 
     fn enclose(&mut self, thread: ThreadId, frame: FrameId) {
-        // Perfetto sorts by time, so a slice written late encloses the others if it begins a nanosecond before them.
         let lane = &mut self.lanes[thread];
-        let time = lane.first.unwrap_or(0).saturating_sub(1);
-        lane.first = Some(time);
+        let time = super::just_before(&mut lane.first);
         lane.depth += 1;
-        self.begin(call_track(thread), time, frame, category("inferred"));
+        self.begin(call_track(thread), time, frame, Category::Inferred);
     }
 }

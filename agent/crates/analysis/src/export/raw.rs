@@ -17,14 +17,19 @@ pub fn write(recording: &Recording, out: impl Write) -> Result<(), Error> {
     let options =
         SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored).unix_permissions(0o600);
     let mut buffers = Vec::new();
-    for (number, stream) in trace.streams().iter().enumerate() {
-        let name = match stream.owner {
+    let streams = trace.lanes.iter().flat_map(|lane| lane.streams().map(|pieces| (lane.owner, pieces)));
+    for (number, (owner, pieces)) in streams.enumerate() {
+        let name = match owner {
             BufferOwner::Cpu(cpu) => format!("{number}-cpu{cpu}.pt"),
             BufferOwner::Thread(tid) => format!("{number}-tid{tid}.pt"),
         };
-        zip.start_file(&name, options.large_file(stream.len() > i32::MAX as usize)).map_err(io::Error::from)?;
-        stream.pieces.iter().try_for_each(|piece| zip.write_all(piece))?;
-        buffers.push(json!({ "file": name, "owner": stream.owner }));
+        zip.start_file(
+            &name,
+            options.large_file(pieces.iter().map(|piece| piece.len()).sum::<usize>() > i32::MAX as usize),
+        )
+        .map_err(io::Error::from)?;
+        pieces.iter().try_for_each(|piece| zip.write_all(piece))?;
+        buffers.push(json!({ "file": name, "owner": owner }));
     }
     let switches = recording.snapshot.records.sched.iter().map(|record| {
         let kind = format!("{:?}", record.kind()).to_lowercase();

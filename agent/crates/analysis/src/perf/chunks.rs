@@ -88,3 +88,58 @@ fn cut(stream: Vec<Bytes>) -> Vec<Piece> {
 pub fn tail(trace: &[u8]) -> &[u8] {
     &trace[memmem::rfind(trace, &PSB).unwrap_or(0)..]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A PSB+ with a time.
+    fn status(time: u8) -> Vec<u8> {
+        [&PSB[..], &[0x19, time, 2, 0x23, 0, 0, 0, 0, 2, 0x23]].concat()
+    }
+
+    /// Each PSB+ is followed by 20 TNT packets.
+    fn trace(times: std::ops::Range<u8>) -> Vec<u8> {
+        times.flat_map(|time| [status(time), vec![6; 20]].concat()).collect()
+    }
+
+    /// The unbroken streams that the pieces make, with the PSB+ that each repeats taken out.
+    fn rejoin(pieces: Vec<Piece>) -> Vec<Vec<u8>> {
+        let mut streams: Vec<Vec<u8>> = Vec::new();
+        for Piece { bytes, follows_on } in pieces {
+            let (repeated, rest) = bytes.split_at(status(0).len());
+            match streams.last_mut().filter(|_| follows_on) {
+                Some(stream) => {
+                    assert!(stream.ends_with(repeated));
+                    stream.extend(rest);
+                }
+                None => streams.push(bytes.into()),
+            }
+        }
+        streams
+    }
+
+    #[test]
+    fn a_full_recording_is_whole_wherever_it_was_chunked() {
+        let whole = trace(0..8);
+        for size in 1..whole.len() {
+            let chunk =
+                |(index, bytes): (usize, &[u8])| Chunk { offset: (index * size) as u64, bytes: bytes.to_vec().into() };
+            let chunks = whole.chunks(size).enumerate().map(chunk).collect();
+            assert_eq!(rejoin(pieces(chunks, false, &[])), [&whole[..]], "in chunks of {size}");
+        }
+    }
+
+    #[test]
+    fn snapshots_are_joined_where_they_overlap() {
+        let chunks = [0..4, 2..6, 9..11].map(|times| Chunk { offset: 0, bytes: trace(times).into() });
+        assert_eq!(rejoin(pieces(chunks.into(), true, &[])), [trace(0..6), trace(9..11)]);
+    }
+
+    #[test]
+    fn truncated_trace_is_not_joined() {
+        let length = trace(0..2).len() as u64;
+        let chunks = [(0, 0..2), (length, 2..4)].map(|(offset, times)| Chunk { offset, bytes: trace(times).into() });
+        assert_eq!(rejoin(pieces(chunks.into(), false, &[length])), [trace(0..2), trace(2..4)]);
+    }
+}

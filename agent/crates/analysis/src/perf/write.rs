@@ -32,20 +32,22 @@ pub fn write(recording: &Recording, mut out: impl Write) -> Result<(), Error> {
     records.tasks(recording);
     records.switches(recording);
 
-    let streams = trace.streams();
-    let padded = |size: usize| size.next_multiple_of(8);
-    let headers = streams.iter().map(|stream| {
-        let (tid, cpu) = match stream.owner {
+    let mut streams = Vec::new();
+    for (index, lane) in (0..).zip(&trace.lanes) {
+        let (tid, cpu) = match lane.owner {
             BufferOwner::Cpu(cpu) => (ANY, cpu),
             BufferOwner::Thread(tid) => (tid, ANY),
         };
-        let reference = pt.clock.last().map_or(0, |reading| reading.tsc);
-        let body = [words(&[padded(stream.len()) as u64, 0, reference]), halves(&[stream.lane as u32, tid, cpu, 0])];
-        framed(record::AUXTRACE, 0, &body.concat())
-    });
-    let headers: Vec<_> = headers.collect();
-    let trace_bytes: usize =
-        streams.iter().zip(&headers).map(|(stream, header)| header.len() + padded(stream.len())).sum();
+        for mut pieces in lane.streams() {
+            let size: usize = pieces.iter().map(|piece| piece.len()).sum();
+            pieces.push(&[0; 8][..size.next_multiple_of(8) - size]);
+            let reference = pt.clock.last().map_or(0, |reading| reading.tsc);
+            let body = [words(&[size.next_multiple_of(8) as u64, 0, reference]), halves(&[index, tid, cpu, 0])];
+            streams.push((framed(record::AUXTRACE, 0, &body.concat()), pieces));
+        }
+    }
+    let traces = || streams.iter().flat_map(|(header, pieces)| [&header[..]].into_iter().chain(pieces.iter().copied()));
+    let trace_bytes: usize = traces().map(<[u8]>::len).sum();
 
     let has_kernel = recording.manifest.processes.iter().any(|process| process.pid == KERNEL_PID);
     let flags = flag::SAMPLE_ID_ALL | flag::CONTEXT_SWITCH | if has_kernel { 0 } else { flag::EXCLUDE_KERNEL };
@@ -73,11 +75,7 @@ pub fn write(recording: &Recording, mut out: impl Write) -> Result<(), Error> {
         0,
     ]))?;
     out.write_all(&[words(&[EVENT_ID]), attr, records.bytes].concat())?;
-    for (stream, header) in streams.iter().zip(headers) {
-        out.write_all(&header)?;
-        stream.pieces.iter().try_for_each(|piece| out.write_all(piece))?;
-        out.write_all(&[0; 8][..padded(stream.len()) - stream.len()])?;
-    }
+    traces().try_for_each(|bytes| out.write_all(bytes))?;
 
     let cpuid = name(&format!("GenuineIntel,{},{},{}", pt.cpu.family, pt.cpu.model, pt.cpu.stepping));
     let cpuid = [halves(&[cpuid.len() as u32]), cpuid].concat();

@@ -1,7 +1,7 @@
 //! What a span of a timeline can stand for.
 
 use std::fmt;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use ptagent_pt::Gap;
 
@@ -14,12 +14,12 @@ pub struct FrameId(pub u32);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Frame {
     Function {
-        name: Rc<str>,
+        name: Arc<str>,
         module: Option<usize>,
         inlined: bool,
     },
     /// A trigger's site that is not a function.
-    Site(Rc<str>),
+    Site(Arc<str>),
     Activity(Activity),
 }
 

@@ -4,25 +4,25 @@
 mod frame;
 mod layout;
 mod names;
+mod tables;
 
-use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::cell::RefCell;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use blazesym::MaybeDefault;
 use blazesym::symbolize::source::{Elf, Kernel, Source};
 use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
-use bytes::Bytes;
 pub use frame::{Activity, Frame, FrameId, Loss};
-use layout::Layout;
-use ptagent_snapshot::{BlobId, ModuleKind, Snapshot};
+use ptagent_snapshot::{Module, ModuleKind};
 use rustc_hash::FxHashMap;
+pub use tables::Tables;
+use tables::lock;
 
 use crate::space::Place;
-use crate::text::{file_name, printable};
+use crate::text::file_name;
 
 /// The function that holds a place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,54 +74,34 @@ pub struct Scope {
 pub struct Line {
     pub file: String,
     pub number: u32,
+    pub column: u16,
 }
 
-#[derive(Default)]
-struct Image {
-    contents: Bytes,
-    layout: Layout,
-    /// The functions that have been looked up, by their first address, each with its end.
-    functions: RefCell<BTreeMap<u64, (u64, Function)>>,
-    /// The files that may hold its symbols, best first.
-    files: Vec<PathBuf>,
-}
-
-#[derive(Default)]
-struct Frames {
-    list: Vec<Frame>,
-    ids: FxHashMap<Frame, FrameId>,
-}
-
+/// blazesym's symbolizer cannot leave its thread, so each thread has its own, over shared tables.
 pub struct Symbols<'a> {
-    snapshot: &'a Snapshot,
+    tables: Arc<Tables<'a>>,
     symbolizer: Symbolizer,
-    images: Vec<OnceCell<Image>>,
-    frames: RefCell<Frames>,
     scopes: RefCell<FxHashMap<Place, Rc<[Scope]>>>,
-    /// The first thing that went wrong with each module.
-    warnings: RefCell<BTreeMap<usize, String>>,
 }
 
 impl<'a> Symbols<'a> {
-    pub fn new(snapshot: &'a Snapshot) -> Self {
+    pub fn new(tables: Arc<Tables<'a>>) -> Self {
         // With no directories to search, a snapshot reads the same on every machine.
         let builder = Symbolizer::builder().set_debug_dirs(Some::<[&Path; 0]>([]));
-        Self {
-            snapshot,
-            symbolizer: builder.enable_auto_reload(false).enable_demangling(false).build(),
-            images: snapshot.manifest.modules.iter().map(|_| OnceCell::new()).collect(),
-            frames: RefCell::default(),
-            scopes: RefCell::default(),
-            warnings: RefCell::default(),
-        }
+        let symbolizer = builder.enable_auto_reload(false).enable_demangling(false).build();
+        Self { tables, symbolizer, scopes: RefCell::default() }
+    }
+
+    pub fn tables(&self) -> Arc<Tables<'a>> {
+        self.tables.clone()
+    }
+
+    pub fn module(&self, index: usize) -> &'a Module {
+        self.tables.module(index)
     }
 
     pub fn intern(&self, frame: Frame) -> FrameId {
-        let Frames { list, ids } = &mut *self.frames.borrow_mut();
-        *ids.entry(frame).or_insert_with_key(|frame| {
-            list.push(frame.clone());
-            FrameId(list.len() as u32 - 1)
-        })
+        self.tables.frames().intern(frame, None)
     }
 
     pub fn activity(&self, activity: Activity) -> FrameId {
@@ -129,14 +109,14 @@ impl<'a> Symbols<'a> {
     }
 
     pub fn frame(&self, id: FrameId) -> Frame {
-        self.frames.borrow().list[id.0 as usize].clone()
+        self.tables.frames().list[id.0 as usize].0.clone()
     }
 
     /// Calls a function by the name that the trigger knows it by, which may be one of several aliases.
     pub fn name_function(&self, place: Place, name: &str) -> FrameId {
         let id = self.function(Some(place)).frame;
         let module = Some(place.module);
-        self.frames.borrow_mut().list[id.0 as usize] = Frame::Function { name: name.into(), module, inlined: false };
+        self.tables.frames().list[id.0 as usize].0 = Frame::Function { name: name.into(), module, inlined: false };
         id
     }
 
@@ -145,9 +125,9 @@ impl<'a> Symbols<'a> {
             let frame = self.intern(Frame::Function { name: "[unmapped code]".into(), module: None, inlined: false });
             return Function { frame, at_entry: false, role: Role::Plain };
         };
-        let image = self.image(place.module);
+        let image = self.tables.image(place.module);
         let address = image.layout.address(place.offset);
-        let mut known = image.functions.borrow_mut();
+        let mut known = lock(&image.functions);
         let key = address.unwrap_or(u64::MAX - 1);
         if let Some((&start, &(_, function))) = known.range(..=key).next_back().filter(|&(_, &(end, _))| key < end) {
             return Function { at_entry: function.at_entry && start == key, ..function };
@@ -155,15 +135,17 @@ impl<'a> Symbols<'a> {
         let Extent { name, addresses, is_entry, role } = address
             .and_then(|address| self.look_up(place.module, address))
             .unwrap_or_else(|| self.nameless(place.module, key));
-        let frame = self.intern(Frame::Function { name: name.into(), module: Some(place.module), inlined: false });
+        let frame = Frame::Function { name: name.into(), module: Some(place.module), inlined: false };
+        let entry = Place { offset: place.offset.wrapping_sub(key - addresses.start), ..place };
+        let frame = self.tables.frames().intern(frame, is_entry.then_some(entry));
         let function = Function { frame, at_entry: is_entry, role };
         known.insert(addresses.start, (addresses.end, function));
         Function { at_entry: is_entry && addresses.start == key, ..function }
     }
 
     fn look_up(&self, module: usize, address: u64) -> Option<Extent> {
-        let file = file_name(&self.snapshot.manifest.modules[module].path);
-        let layout = &self.image(module).layout;
+        let file = file_name(&self.module(module).path);
+        let layout = &self.tables.image(module).layout;
         if let Some(stub) = layout.stub(address) {
             let name = format!("{}@plt", stub.symbol.map_or_else(|| file.to_owned(), names::source_name));
             let role = if stub.is_first { Role::BindingStub } else { Role::Stub };
@@ -181,9 +163,10 @@ impl<'a> Symbols<'a> {
 
     /// What stands for all the code of a module that has no name.
     fn nameless(&self, module: usize, address: u64) -> Extent {
-        let module = &self.snapshot.manifest.modules[module];
+        let module = self.module(module);
         let name = match module.kind {
             ModuleKind::Anonymous => "[generated code]".to_owned(),
+            _ if module.path.starts_with("[kernel") => "[kernel code]".to_owned(),
             _ => format!("[{}]", file_name(&module.path).trim_matches(['[', ']'])),
         };
         let role = if module.kind == ModuleKind::Uprobes { Role::Thunk } else { Role::Plain };
@@ -192,7 +175,7 @@ impl<'a> Symbols<'a> {
 
     /// A module's bytes, or none if the recording lacks them.
     pub fn contents(&self, module: usize) -> &[u8] {
-        &self.image(module).contents
+        &self.tables.image(module).contents
     }
 
     /// The function that holds a place, then those inlined there, outermost first.
@@ -201,7 +184,7 @@ impl<'a> Symbols<'a> {
         let bare = || Rc::from([Scope { frame: function.frame, line: None }]);
         let Some(place) = place.filter(|_| !function.role.is_veneer()) else { return bare() };
         let look_up = || {
-            let address = self.image(place.module).layout.address(place.offset)?;
+            let address = self.tables.image(place.module).layout.address(place.offset)?;
             let symbol = self.symbolize(place.module, address, true)?;
             let inlined = symbol.inlined.iter().map(|inlined| {
                 let name = names::source_name(&inlined.name).into();
@@ -214,6 +197,12 @@ impl<'a> Symbols<'a> {
         self.scopes.borrow_mut().entry(place).or_insert_with(|| look_up().unwrap_or_else(bare)).clone()
     }
 
+    /// The line at a function's entry.
+    pub fn definition(&self, frame: FrameId) -> Option<Line> {
+        let entry = self.tables.frames().list[frame.0 as usize].1;
+        self.scopes(entry)[0].line.clone()
+    }
+
     /// The line from which `callee` was called, or inlined, at `place`.
     pub fn call_line(&self, place: Option<Place>, callee: FrameId) -> Option<Line> {
         let scopes = self.scopes(place);
@@ -222,8 +211,8 @@ impl<'a> Symbols<'a> {
     }
 
     fn symbolize(&self, module: usize, address: u64, debug_syms: bool) -> Option<Sym<'_>> {
-        self.image(module).files.iter().find_map(|path| {
-            let (source, input) = if self.snapshot.manifest.modules[module].kind == ModuleKind::Kernel {
+        self.tables.image(module).files.iter().find_map(|path| {
+            let (source, input) = if self.module(module).kind == ModuleKind::Kernel {
                 let (kallsyms, vmlinux) = (MaybeDefault::Some(path.clone()), MaybeDefault::None);
                 let kernel =
                     Kernel { kallsyms, vmlinux, kaslr_offset: Some(0), debug_syms: false, ..Kernel::default() };
@@ -233,53 +222,20 @@ impl<'a> Symbols<'a> {
             };
             let lost = if debug_syms { "source lines" } else { "names" };
             let found = self.symbolizer.symbolize_single(&source, input);
-            found.map_err(|cause| self.warn(module, lost, format_args!("{cause:#}"))).ok()?.into_sym()
+            found.map_err(|cause| self.tables.warn(module, lost, format_args!("{cause:#}"))).ok()?.into_sym()
         })
-    }
-
-    fn image(&self, index: usize) -> &Image {
-        self.images[index].get_or_init(|| {
-            let (module, blobs) = (&self.snapshot.manifest.modules[index], &self.snapshot.blobs);
-            let is_elf = matches!(module.kind, ModuleKind::Elf | ModuleKind::Kernel);
-            let contents = match module.contents.map(|id| blobs.bytes(id)) {
-                None if !is_elf => Ok(Bytes::new()),
-                None => Err("the recording has no copy of it".to_owned()),
-                Some(bytes) => bytes.map_err(|cause| cause.to_string()),
-            };
-            let mut image = Image::default();
-            match contents {
-                Err(cause) => self.warn(index, "code and names", cause),
-                Ok(contents) if !is_elf => image.contents = contents,
-                Ok(contents) => {
-                    image.layout =
-                        Layout::parse(&contents).map_err(|cause| self.warn(index, "names", cause)).unwrap_or_default();
-                    let path =
-                        |id: BlobId| blobs.path(id).map_err(|cause| self.warn(index, "names or lines", cause)).ok();
-                    image.files = [module.debug, module.contents.filter(|_| module.kind == ModuleKind::Elf)]
-                        .into_iter()
-                        .flatten()
-                        .filter_map(path)
-                        .collect();
-                    image.contents = contents;
-                }
-            }
-            image
-        })
-    }
-
-    fn warn(&self, module: usize, lost: &str, cause: impl Display) {
-        self.warnings.borrow_mut().entry(module).or_insert_with(|| {
-            let path = printable(&self.snapshot.manifest.modules[module].path);
-            format!("{lost} in {path} are missing: {}", printable(&cause.to_string()))
-        });
     }
 
     pub fn take_warnings(&self) -> Vec<String> {
-        self.warnings.take().into_values().collect()
+        self.tables.take_warnings()
     }
 }
 
 fn line(info: Option<&CodeInfo>) -> Option<Line> {
     let info = info?;
-    Some(Line { file: info.to_path().to_string_lossy().into_owned(), number: info.line.filter(|&line| line != 0)? })
+    Some(Line {
+        column: info.column.unwrap_or(0),
+        file: info.to_path().to_string_lossy().into_owned(),
+        number: info.line.filter(|&line| line != 0)?,
+    })
 }

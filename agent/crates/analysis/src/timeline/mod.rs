@@ -105,6 +105,9 @@ pub fn replay(recording: &Recording, detail: Detail, sink: &mut impl Sink) -> Re
         return Ok(sampled::replay(recording, detail, sink));
     }
     let trace = Trace::new(recording)?;
+    if trace.is_ownerless() {
+        recording.warn("nothing says which thread the trace is of; record context switches too".to_owned());
+    }
     let Some((trigger, call)) = recording.timed() else {
         traced::replay(recording, &trace, None, sink);
         return Ok(Outcome::default());

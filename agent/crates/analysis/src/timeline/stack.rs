@@ -112,8 +112,11 @@ impl CallStack {
 
     fn unusual_return<S: Sink>(&mut self, step: &mut Step<S>) {
         if self.open.pop_if(|top| top.link == Link::Hop && top.returns_to != step.to).is_some() {
-            let base = self.base();
-            if self.open.get(base).is_none_or(|base| base.returns_to != step.to) {
+            // A return thunk has the same shape as a retpoline, and only the target tells them apart.
+            let stays =
+                self.open.last().is_some_and(|top| top.link == Link::Pending || top.frame == step.function.frame);
+            let returns = self.open.get(self.base()).is_some_and(|base| base.returns_to == step.to);
+            if !returns && (stays || step.function.at_entry) {
                 return self.jump(step, true);
             }
         }

@@ -55,24 +55,24 @@ pub fn replay(recording: &Recording, trace: &Trace, only: Option<ThreadId>, sink
         *since = u64::MAX;
     }
     let mut calls = Calls::new(recording, trace, since, sink);
-    trace.decode(only, &mut calls);
+    trace.decode(&recording.symbols, only, &mut calls);
     calls.finish();
 }
 
 impl<S: Sink> Consumer for Calls<'_, S> {
     #[inline]
-    fn event(&mut self, at: At, event: Event) {
+    fn event(&mut self, at: At, event: &Event) {
         let Some(thread) = at.thread else { return };
         let lane = &mut self.lanes[thread];
-        let (Some(now), None) = (&mut lane.now, &lane.absence) else { return self.rare_event(thread, at.time, event) };
+        let (Some(now), None) = (&mut lane.now, &lane.absence) else { return self.rare_event(thread, at.time, *event) };
         *now = at.time.max(*now);
-        let Event { from, to, tag, .. } = event;
+        let &Event { from, to, tag, .. } = event;
         let step = &mut Step { sink: self.sink, thread, time: *now, from, to, function: untag(tag) };
         match event.kind {
             Kind::Call { return_address } => lane.stack.call(step, return_address),
             Kind::Return => lane.stack.ret(step),
             Kind::Jump { indirect } => lane.stack.jump(step, indirect),
-            _ => self.rare_event(thread, at.time, event),
+            _ => self.rare_event(thread, at.time, *event),
         }
     }
 }

@@ -3,13 +3,12 @@
 use ptagent_pt::{Code, Tag};
 use ptagent_snapshot::ModuleKind;
 
-use crate::recording::Recording;
 use crate::space::AddressSpace;
-use crate::symbols::{FrameId, Function, Role};
+use crate::symbols::{FrameId, Function, Role, Symbols};
 
 #[derive(Clone, Copy)]
 pub struct Program<'a> {
-    pub recording: &'a Recording<'a>,
+    pub symbols: &'a Symbols<'a>,
     pub space: AddressSpace<'a>,
     pub time: u64,
 }
@@ -17,12 +16,12 @@ pub struct Program<'a> {
 impl<'a> Program<'a> {
     pub fn code(&self, address: u64) -> &'a [u8] {
         let Some((place, length)) = self.space.extent(address, self.time) else { return &[] };
-        let rest = self.recording.symbols.contents(place.module).get(place.offset as usize..).unwrap_or_default();
+        let rest = self.symbols.contents(place.module).get(place.offset as usize..).unwrap_or_default();
         &rest[..rest.len().min(length as usize)]
     }
 
     fn function(&self, address: u64) -> Function {
-        self.recording.symbols.function(self.space.place(address, self.time))
+        self.symbols.function(self.space.place(address, self.time))
     }
 }
 
@@ -42,11 +41,11 @@ impl Code for Program<'_> {
 
     fn is_uprobe_page(&mut self, address: u64) -> bool {
         let place = self.space.place(address, self.time);
-        place.is_some_and(|place| self.recording.manifest.modules[place.module].kind == ModuleKind::Uprobes)
+        place.is_some_and(|place| self.symbols.module(place.module).kind == ModuleKind::Uprobes)
     }
 }
 
-pub fn tag(function: Function) -> Tag {
+fn tag(function: Function) -> Tag {
     function.frame.0 << 4 | (function.role as u32) << 1 | u32::from(function.at_entry)
 }
 

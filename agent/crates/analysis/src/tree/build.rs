@@ -1,32 +1,14 @@
-//! The call tree: a timeline's spans, merged by their path from the thread's root.
+//! Builds the call tree in bounded memory.
 
 use rustc_hash::FxHashMap;
 
+use super::{Functions, Node, NodeId, Tree};
 use crate::recording::{Recording, ThreadId};
-use crate::symbols::{Frame, FrameId};
+use crate::symbols::FrameId;
 use crate::timeline::{Basis, Sink, Span};
 
-/// An index into a [`Tree`]'s nodes.
-pub type NodeId = usize;
-
-#[derive(Clone, Debug, Default)]
-pub struct Node {
-    /// A thread's root has none.
-    pub frame: Option<FrameId>,
-    /// Heaviest first.
-    pub children: Vec<NodeId>,
-    /// Time in no child.
-    pub own: u64,
-    pub total: u64,
-    /// The part of `total` that is an estimate, and the CPU samples behind it.
-    pub estimated: u64,
-    pub samples: u64,
-    /// How many of its spans were traced or measured from their start.
-    pub calls: u64,
-    /// From where and when its longest span was called.
-    pub site: (u64, u64),
-    longest: u64,
-}
+/// When the tree has grown by this many nodes, its lightest are merged into their parents.
+const MAX_NODES: usize = 300_000;
 
 #[derive(Clone, Copy)]
 struct Open {
@@ -43,29 +25,31 @@ struct Cursor {
     now: u64,
 }
 
-/// A function that calls itself stays one node. Lost time hangs from the trigger or the root, never from a function.
-pub struct Tree {
-    pub nodes: Vec<Node>,
-    /// The root of each thread.
-    pub roots: Vec<NodeId>,
-    pub trigger: Option<NodeId>,
-}
-
 pub struct TreeBuilder<'a> {
     recording: &'a Recording<'a>,
     tree: Tree,
     children: FxHashMap<(u32, FrameId), u32>,
     cursors: Vec<Cursor>,
+    growth: usize,
+    /// The number of nodes at which to prune.
+    limit: usize,
 }
 
 impl<'a> TreeBuilder<'a> {
     pub fn new(recording: &'a Recording<'a>) -> Self {
+        Self::with_growth(recording, MAX_NODES)
+    }
+
+    pub fn with_growth(recording: &'a Recording<'a>, growth: usize) -> Self {
         let threads = recording.threads.len();
+        let (nodes, pruned) = (vec![Node::default(); threads], vec![Functions::default(); threads]);
         Self {
             recording,
-            tree: Tree { nodes: vec![Node::default(); threads], roots: (0..threads).collect(), trigger: None },
+            tree: Tree { nodes, roots: (0..threads).collect(), trigger: None, pruned },
             children: FxHashMap::default(),
             cursors: (0..threads).map(|_| Cursor::default()).collect(),
+            growth,
+            limit: threads + growth,
         }
     }
 
@@ -101,12 +85,59 @@ impl<'a> TreeBuilder<'a> {
         child
     }
 
+    /// Keeps the heaviest quarter of the nodes, and those still needed. The totals of functions stay exact.
+    #[cold]
+    fn prune(&mut self) {
+        let Self { tree, recording, cursors, .. } = self;
+        let order = tree.upwards();
+        for &id in &order {
+            let node = &tree.nodes[id];
+            tree.nodes[id].total =
+                node.children.iter().fold(node.own + node.pruned, |sum, &child| sum + tree.nodes[child].total);
+        }
+        let mut totals: Vec<_> = tree.nodes.iter().map(|node| node.total).collect();
+        let index = totals.len() * 3 / 4;
+        let least = *totals.select_nth_unstable(index).1;
+        let is_lost = |node: &Node| node.frame.is_some_and(|frame| recording.symbols.frame(frame).is_lost());
+        let mut kept: Vec<_> =
+            tree.nodes.iter().map(|node| node.total > least || node.estimated > 0 || is_lost(node)).collect();
+        let open = cursors.iter().flat_map(|cursor| &cursor.open).map(|open| open.node);
+        open.chain(tree.trigger).chain(tree.roots.iter().copied()).for_each(|node| kept[node] = true);
+        for &id in &order {
+            kept[id] |= tree.nodes[id].children.iter().any(|&child| kept[child]);
+        }
+        for thread in 0..tree.roots.len() {
+            let mut pruned = std::mem::take(&mut tree.pruned[thread]);
+            tree.tally(recording, tree.roots[thread], |node| !kept[node], &mut pruned);
+            tree.pruned[thread] = pruned;
+        }
+
+        let new_ids: Vec<_> =
+            kept.iter().scan(0, |next, &kept| Some(std::mem::replace(next, *next + usize::from(kept)))).collect();
+        self.children.clear();
+        for id in (0..kept.len()).filter(|&id| kept[id]) {
+            for child in std::mem::take(&mut tree.nodes[id].children) {
+                if !kept[child] {
+                    tree.nodes[id].pruned += tree.nodes[child].total;
+                    continue;
+                }
+                tree.nodes[id].children.push(new_ids[child]);
+                let frame = tree.nodes[child].frame.filter(|_| tree.trigger != Some(child));
+                self.children.extend(frame.map(|frame| ((new_ids[id] as u32, frame), new_ids[child] as u32)));
+            }
+        }
+        let mut kept = kept.into_iter();
+        tree.nodes.retain(|_| kept.next() == Some(true));
+        let open = cursors.iter_mut().flat_map(|cursor| &mut cursor.open).map(|open| &mut open.node);
+        open.chain(&mut tree.trigger).chain(&mut tree.roots).for_each(|node| *node = new_ids[*node]);
+        self.limit = tree.nodes.len() + self.growth.max(tree.nodes.len());
+    }
+
     pub fn finish(self) -> Tree {
         let mut tree = self.tree;
-        let order: Vec<_> = tree.roots.iter().flat_map(|&root| tree.walk(root)).map(|(node, _)| node).collect();
-        for id in order.into_iter().rev() {
+        for id in tree.upwards() {
             let mut node = std::mem::take(&mut tree.nodes[id]);
-            node.total = node.own;
+            node.total = node.own + node.pruned;
             for child in node.children.iter().map(|&child| &tree.nodes[child]) {
                 node.total += child.total;
                 node.estimated += child.estimated;
@@ -122,6 +153,9 @@ impl<'a> TreeBuilder<'a> {
 impl Sink for TreeBuilder<'_> {
     #[inline]
     fn enter(&mut self, thread: ThreadId, time: u64, span: Span) {
+        if self.tree.nodes.len() >= self.limit {
+            self.prune();
+        }
         let parent = self.advance(thread, time).unwrap_or_else(|| {
             self.cursors[thread].first.get_or_insert(time);
             self.tree.roots[thread]
@@ -153,10 +187,12 @@ impl Sink for TreeBuilder<'_> {
     }
 
     fn enclose(&mut self, thread: ThreadId, frame: FrameId) {
-        let Tree { nodes, roots, .. } = &mut self.tree;
+        let Tree { nodes, roots, pruned, .. } = &mut self.tree;
+        // Its pruned calls now lie within it, and are in its total that way.
+        pruned[thread].entry(frame).or_default().total = 0;
         let root = roots[thread];
         let node = match nodes[root].children[..] {
-            [only] if nodes[only].frame == Some(frame) => only,
+            [only] if nodes[only].frame == Some(frame) && nodes[root].pruned == 0 => only,
             _ => {
                 nodes[root].frame = Some(frame);
                 roots[thread] = nodes.len();
@@ -174,59 +210,5 @@ impl Sink for TreeBuilder<'_> {
             self.tree.nodes[top.node].estimated += duration;
             self.tree.nodes[top.node].samples += u64::from(samples);
         }
-    }
-}
-
-/// A function's figures over a whole recording.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Totals {
-    pub calls: u64,
-    /// With its callees. Under recursion only the outermost call counts.
-    pub total: u64,
-    /// Without its callees, but with what was inlined into it, and its own waits and system calls.
-    pub own: u64,
-}
-
-impl Tree {
-    /// A node and its descendants, parents first, each with its depth.
-    pub fn walk(&self, root: NodeId) -> impl Iterator<Item = (NodeId, usize)> {
-        let mut pending = vec![(root, 0)];
-        std::iter::from_fn(move || {
-            let (node, depth) = pending.pop()?;
-            pending.extend(self.nodes[node].children.iter().rev().map(|&child| (child, depth + 1)));
-            Some((node, depth))
-        })
-    }
-
-    /// The totals of each function that was not inlined.
-    pub fn functions(&self, recording: &Recording) -> FxHashMap<FrameId, Totals> {
-        let mut totals = FxHashMap::<FrameId, Totals>::default();
-        // The functions on the current path, each with its depth and the time charged before it was entered.
-        let mut path: Vec<(usize, FrameId, u64)> = Vec::new();
-        let mut active = FxHashMap::<FrameId, u32>::default();
-        let mut charged = 0;
-        let nodes = self.roots.iter().flat_map(|&root| self.walk(root)).map(|(id, depth)| (&self.nodes[id], depth));
-        for (node, depth) in nodes.chain([(&Node::default(), 0)]) {
-            while let Some((_, frame, before)) = path.pop_if(|open| open.0 >= depth) {
-                if *active.entry(frame).and_modify(|open| *open -= 1).or_default() == 0 {
-                    totals.entry(frame).or_default().total += charged - before;
-                }
-            }
-            let Some(id) = node.frame else { continue };
-            match recording.symbols.frame(id) {
-                frame if frame.is_lost() => continue,
-                Frame::Function { inlined: false, .. } => {
-                    path.push((depth, id, charged));
-                    *active.entry(id).or_default() += 1;
-                    totals.entry(id).or_default().calls += node.calls;
-                }
-                _ => {}
-            }
-            charged += node.own;
-            if let Some(&(_, innermost, _)) = path.last() {
-                totals.entry(innermost).or_default().own += node.own;
-            }
-        }
-        totals
     }
 }
