@@ -1,1 +1,50 @@
-fn main() {}
+//! ptagent: a flight recorder for the one slow call in ten thousand. See docs/architecture.md.
+
+mod bpf;
+mod capture;
+mod cli;
+mod commands;
+mod console;
+mod exit;
+mod host;
+mod probes;
+mod progress;
+mod recorder;
+mod session;
+mod signals;
+mod store;
+mod sys;
+mod target;
+mod watchdog;
+mod worker;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use cli::{Cli, Command};
+use exit::Status;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    console::init(cli.verbose);
+    let status = run(&cli).unwrap_or_else(|error| {
+        log::error!("{error:#}");
+        Status::of(&error)
+    });
+    status.into()
+}
+
+fn run(cli: &Cli) -> Result<Status> {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match &cli.command {
+        None => runtime()?.block_on(commands::record::run(&cli.record)),
+        Some(Command::Stat(args)) => runtime()?.block_on(commands::stat::run(args)),
+        Some(Command::List(args)) => commands::list::run(args),
+        Some(Command::Doctor(args)) => commands::doctor::run(args),
+        Some(Command::Report(args)) => commands::report::run(args),
+        Some(Command::Dump(args)) => commands::dump::run(args),
+        Some(Command::Export(args)) => commands::export::run(args),
+    }
+}

@@ -4,6 +4,10 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+pub mod call;
+pub mod control;
+pub mod flight;
+pub mod histogram;
 pub mod pattern;
 pub mod probe;
 pub mod rule;
@@ -14,3 +18,18 @@ pub const MAX_TRIGGERS: usize = 16;
 pub const MAX_RULES: usize = 4096;
 /// String comparisons in one run.
 pub const MAX_PATTERNS: usize = 32;
+/// Rules on one system call or signal.
+pub const MAX_RULES_PER_NUMBER: usize = 8;
+/// Return sites that are probed for functions that leave by a jump.
+pub const MAX_RETURN_SITES: usize = 4096;
+/// Processes that are targets at one time.
+pub const MAX_PROCESSES: usize = 32768;
+/// Calls and spans that are being timed at one time.
+pub const MAX_OPEN_CALLS: usize = 65536;
+
+/// The table of rules by number holds the system calls and then, from this index, the signals.
+pub const FIRST_SIGNAL: u32 = 1024;
+pub const NUMBERS: u32 = FIRST_SIGNAL + 65;
+
+/// The rules for one number, each plus one. A zero ends the list.
+pub type RuleList = [u16; MAX_RULES_PER_NUMBER];

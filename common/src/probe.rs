@@ -12,8 +12,12 @@ pub mod role {
     pub const RETURN_SITE: u8 = 1 << 3;
     /// An indirect call before a `RETURN_SITE`. Whatever call last used its stack slot is over.
     pub const CALL_SITE: u8 = 1 << 4;
-    /// Set by the agent: the probe is in every process that maps the file.
-    pub const FILE_WIDE: u8 = 1 << 7;
+    /// Set by the agent: the kernel single-steps this instruction, which takes a second trap.
+    pub const STEPPED: u8 = 1 << 5;
+    /// Set by the agent: the probe is in every process that maps the file, and counts until probes are narrowed.
+    pub const FILE_WIDE: u8 = 1 << 6;
+    /// Set by the agent: the probe takes over from a `FILE_WIDE` one, and counts once probes are narrowed.
+    pub const SUCCESSOR: u8 = 1 << 7;
 }
 
 /// [`Probe::condition`] for a probe that always counts.

@@ -177,8 +177,6 @@ pub mod flag {
 
     /// Set by the agent: exits are armed only when a call is overdue.
     pub const LAZY: u16 = 1 << 8;
-    /// Set by the agent: only probes attached to a single process count.
-    pub const NARROWED: u16 = 1 << 9;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]

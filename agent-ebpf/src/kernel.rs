@@ -1,0 +1,152 @@
+//! Safe wrappers for the helpers and instructions that the programs use.
+
+use core::arch::asm;
+use core::mem::MaybeUninit;
+use core::sync::atomic::AtomicU64;
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated as helpers;
+use ptagent_common::rule::reg;
+use zerocopy::{FromBytes, IntoBytes};
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { helpers::bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn cpu() -> u32 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { helpers::bpf_get_smp_processor_id() }
+}
+
+/// A tracepoint's argument, or a register in a perf event's context. The index must be a constant.
+#[inline(always)]
+pub fn word(context: &impl EbpfContext, index: usize) -> u64 {
+    // SAFETY: the verifier checks the offset against the context.
+    unsafe { context.as_ptr().cast::<u64>().add(index).read_volatile() }
+}
+
+#[inline(always)]
+fn user_registers() -> *const u64 {
+    // SAFETY: the first helper returns what the second takes.
+    unsafe { helpers::bpf_task_pt_regs(helpers::bpf_get_current_task_btf()) as *const u64 }
+}
+
+/// A user-mode register of the current thread, as it entered the kernel.
+#[inline(always)]
+pub fn register<const INDEX: u8>() -> u64 {
+    // SAFETY: the verifier checks the offset against `struct pt_regs`.
+    unsafe { user_registers().add(INDEX.into()).read_volatile() }
+}
+
+/// The same for a register that is chosen at run time. [`reg::NONE`] is zero.
+#[inline(always)]
+pub fn any_register(index: u8) -> u64 {
+    if index < reg::COUNT { read_kernel(user_registers().wrapping_add(index.into()) as u64) } else { 0 }
+}
+
+/// Gives zeros if the address is bad.
+#[inline(always)]
+pub fn read_kernel<T: FromBytes>(address: u64) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: the helper fills the whole destination, even when it fails, and any bytes make a `T`.
+    unsafe {
+        helpers::bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as _);
+        value.assume_init()
+    }
+}
+
+#[inline(always)]
+pub fn copy(to: &mut [u8], from: *const u8) {
+    // SAFETY: the helper writes `to` only, and withstands any source.
+    unsafe { helpers::bpf_probe_read_kernel(to.as_mut_ptr().cast(), to.len() as u32, from.cast()) };
+}
+
+/// Reads the current process's memory. Only a program that `MAY_SLEEP` can wait for a page that is not resident.
+#[inline(always)]
+pub fn read_user_into<const MAY_SLEEP: bool>(to: &mut [u8], address: u64) -> bool {
+    let (pointer, len) = (to.as_mut_ptr().cast(), to.len() as u32);
+    // SAFETY: the helpers write `to` only, and withstand any source.
+    unsafe {
+        helpers::bpf_probe_read_user(pointer, len, address as _) == 0
+            || MAY_SLEEP && helpers::bpf_copy_from_user(pointer, len, address as _) == 0
+    }
+}
+
+/// Reads up to eight bytes as an integer.
+#[inline(always)]
+pub fn read_user<const MAY_SLEEP: bool>(address: u64, bytes: u8) -> Option<u64> {
+    let mut value = 0u64;
+    let len = (opaque(bytes.wrapping_sub(1).into()) & 7) + 1;
+    read_user_into::<MAY_SLEEP>(value.as_mut_bytes().get_mut(..len as usize)?, address).then_some(value)
+}
+
+/// Hides what the compiler knows of a value, so that it keeps a bounds check that the verifier needs to see.
+#[inline(always)]
+pub fn opaque(mut value: u64) -> u64 {
+    // SAFETY: the instruction changes nothing. An empty block would get line information that the kernel refuses.
+    unsafe { asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
+    value
+}
+
+/// Calls `body` with 0, 1, ... until it returns `None`, at most `limit` times. The verifier checks the body once.
+#[inline(always)]
+pub fn repeat<F: FnMut(usize) -> Option<()>>(limit: usize, mut body: F) {
+    extern "C" fn turn<F: FnMut(usize) -> Option<()>>(index: usize, body: &mut F) -> u64 {
+        // Some verifiers need to see that the result is 0 or 1.
+        opaque(body(index).is_none().into()) & 1
+    }
+    // SAFETY: the kernel calls `turn` with the index and the pointer to `body`, and only during this call.
+    unsafe { helpers::bpf_loop(limit as u32, turn::<F> as *mut _, (&raw mut body).cast(), 0) };
+}
+
+/// The operations that Rust's BPF target does not give atomics. All are sequentially consistent on x86-64.
+pub trait Shared {
+    fn get(&self) -> u64;
+    fn set(&self, value: u64);
+    /// Returns the value before.
+    fn add(&self, amount: u64) -> u64;
+    fn replace(&self, expected: u64, new: u64) -> bool;
+}
+
+impl Shared for AtomicU64 {
+    #[inline(always)]
+    fn get(&self) -> u64 {
+        // SAFETY: an aligned load of a word is atomic.
+        unsafe { self.as_ptr().read_volatile() }
+    }
+
+    #[inline(always)]
+    fn set(&self, value: u64) {
+        // SAFETY: an aligned store of a word is atomic. As assembly, it keeps earlier stores before it.
+        unsafe { asm!("*(u64 *)({0} + 0) = {1}", in(reg) self.as_ptr(), in(reg) value, options(nostack)) }
+    }
+
+    #[inline(always)]
+    fn add(&self, mut amount: u64) -> u64 {
+        // SAFETY: the pointer is to an atomic.
+        unsafe {
+            asm!("{1} = atomic_fetch_add((u64 *)({0} + 0), {1})", in(reg) self.as_ptr(), inout(reg) amount, options(nostack));
+        }
+        amount
+    }
+
+    #[inline(always)]
+    fn replace(&self, expected: u64, new: u64) -> bool {
+        let found: u64;
+        // SAFETY: the pointer is to an atomic.
+        unsafe {
+            asm!("r0 = cmpxchg_64({0} + 0, r0, {1})", in(reg) self.as_ptr(), in(reg) new, inout("r0") expected => found, options(nostack));
+        }
+        found == expected
+    }
+}
+
+/// Views a word of a record in a map as the atomic that other CPUs treat it as.
+#[inline(always)]
+pub fn shared(word: &mut u64) -> &AtomicU64 {
+    // SAFETY: words are aligned to eight bytes on this target, and the borrow is exclusive.
+    unsafe { AtomicU64::from_ptr(word) }
+}

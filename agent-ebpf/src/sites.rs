@@ -1,0 +1,272 @@
+//! What each kind of site means for the call that passes it.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use ptagent_common::call::{Call, CallKey, paired, state};
+use ptagent_common::control::SiteRequest;
+use ptagent_common::probe::{Probe, role};
+use ptagent_common::rule::{Facts, Rule, Verdict, action, flag, reg};
+use ptagent_common::{FIRST_SIGNAL, MAX_RETURN_SITES, MAX_RULES_PER_NUMBER};
+
+use crate::calls::{self, Event, conclude};
+use crate::kernel::{self, Shared, read_user, register};
+use crate::maps::{self, BY_NUMBER, CALLS, REQUESTED, REQUESTS, RULES};
+use crate::task::{self, Task};
+use crate::values::{self, Subject, pass};
+
+const EXECVE: u64 = 59;
+const EXECVEAT: u64 = 322;
+
+#[inline(always)]
+fn current() -> Option<Subject> {
+    task::current().map(|thread| Subject { task: Task::current(), pid: thread.pid, tid: thread.tid })
+}
+
+#[inline(always)]
+fn count_call(rule: &Rule) {
+    if let Some(stats) = maps::stats(rule).filter(|_| rule.action == action::FIRE) {
+        stats.calls.add(1);
+    }
+}
+
+/// The key of the call whose return address is at `slot`.
+#[inline(always)]
+fn frame_key<const MAY_SLEEP: bool>(rule: &Rule, event: &Event, slot: u64) -> Option<CallKey> {
+    let key = CallKey { place: slot, depth: 0, pid: event.subject.pid, rule: event.rule, kind: paired::BY_SLOT };
+    if !rule.has(flag::GO) {
+        return Some(key);
+    }
+    // A goroutine's record starts with the bounds of its stack.
+    let goroutine = register::<{ reg::R14 }>();
+    let depth = read_user::<MAY_SLEEP>(goroutine + 8, 8)?.wrapping_sub(slot);
+    Some(CallKey { place: goroutine, depth, kind: paired::BY_GOROUTINE, ..key })
+}
+
+#[inline(always)]
+fn thread_key(event: &Event) -> CallKey {
+    let Subject { pid, tid, .. } = event.subject;
+    CallKey { place: tid.into(), depth: 0, pid, rule: event.rule, kind: paired::BY_THREAD }
+}
+
+/// The record in which an event that is over at once is observed. It is in the map because the stack is too small.
+#[inline(always)]
+fn scratch(rule: &Rule, key: &CallKey) -> Option<&'static mut Call> {
+    let Some(call) = maps::ensure_call(key) else {
+        calls::count_untimed(rule);
+        return None;
+    };
+    (call.observed.facts, call.observed.text_term, call.fired) = (Facts::default(), 0, 0);
+    Some(call)
+}
+
+#[inline(always)]
+fn request_return_site(event: &Event, address: u64) {
+    let request = SiteRequest { address, pid: event.subject.pid, rule: event.rule.into() };
+    if REQUESTED.get_ptr(request).is_none() && REQUESTS.output::<SiteRequest>(request, 0).is_ok() {
+        let _ = REQUESTED.insert(request, 1, BPF_NOEXIST.into());
+    }
+}
+
+/// Whether this entry is only an open call coming round again.
+#[inline(always)]
+fn take_repeat(rule: &Rule, key: &CallKey) -> bool {
+    if !rule.has(flag::REPEATS) {
+        return false;
+    }
+    let Some(call) = maps::find_call(key).filter(|call| call.state & state::REPEATING != 0) else { return false };
+    call.state &= !state::REPEATING;
+    if call.start == 0 {
+        let _ = CALLS.remove(key);
+    }
+    true
+}
+
+/// Starts a call. Returns its record if the event is over already.
+#[inline(always)]
+fn enter(rule: &Rule, event: &Event, key: &CallKey, slot: u64) -> Option<&'static mut Call> {
+    if take_repeat(rule, key) {
+        return None;
+    }
+    count_call(rule);
+    let call = if rule.has(flag::AT_EXIT) {
+        let return_address = read_user::<true>(slot, 8)?;
+        if rule.has(flag::JUMPS) {
+            request_return_site(event, return_address);
+        }
+        calls::open(rule, event, key, return_address)?
+    } else {
+        scratch(rule, &thread_key(event))?
+    };
+    if rule.has(flag::READS_AT_ENTRY) {
+        values::read::<true>(rule, &event.subject, pass::ENTRY, &mut call.observed);
+    }
+    (!rule.has(flag::AT_EXIT)).then_some(call)
+}
+
+/// Finds the open call that ends at one of the function's own exits.
+#[inline(always)]
+fn at_exit(rule: &Rule, key: &CallKey) -> Option<&'static mut Call> {
+    let call = maps::find_call(key).filter(|call| call.start != 0);
+    if call.is_none() && !rule.has(flag::LAZY) {
+        calls::count_untimed(rule);
+    }
+    call
+}
+
+/// Finds the open call that has come back to its caller by way of a tail call.
+#[inline(always)]
+fn at_return_site(probe: Probe, rule: &Rule, event: &Event, key: &CallKey) -> Option<&'static mut Call> {
+    let call = maps::find_call(key).filter(|call| call.start != 0)?;
+    let since = maps::control()?.site_since[kernel::opaque(probe.depth.into()) as usize % MAX_RETURN_SITES].get();
+    if probe.has(role::RETURN_SITE) && call.return_address == register::<{ reg::RIP }>() && call.start >= since {
+        return Some(call);
+    }
+    calls::abandon(rule, call, event.time);
+    let _ = CALLS.remove(key);
+    None
+}
+
+#[inline(always)]
+pub fn uprobe(probe: Probe) -> Option<()> {
+    let rule = RULES.get(probe.rule.into())?;
+    let control = maps::control()?;
+    if probe.has(if control.narrowed.get() == 0 { role::SUCCESSOR } else { role::FILE_WIDE }) {
+        return None;
+    }
+    let Some(subject) = current() else {
+        control.foreign.add(probe.has(role::FILE_WIDE).into());
+        return None;
+    };
+    let mut event = Event::new(subject, probe.rule, 0);
+    maps::stats(rule)?.traps[usize::from(probe.has(role::STEPPED))].add(1);
+    let in_caller = probe.has(role::RETURN_SITE | role::CALL_SITE);
+    let depth = if in_caller { -8 } else { i64::from(probe.depth) };
+    let slot = register::<{ reg::RSP }>().wrapping_add_signed(depth);
+    let key = frame_key::<true>(rule, &event, slot)?;
+
+    let instant = if probe.has(role::ENTRY) { enter(rule, &event, &key, slot) } else { None };
+    let applies = probe.applies(register::<{ reg::FLAGS }>());
+    if probe.has(role::REPEAT) && applies {
+        maps::ensure_call(&key)?.state |= state::REPEATING;
+    }
+    let call = match instant {
+        Some(call) => call,
+        None => {
+            let call = match in_caller {
+                true => at_return_site(probe, rule, &event, &key)?,
+                false if probe.has(role::EXIT) && applies => at_exit(rule, &key)?,
+                false => return None,
+            };
+            calls::close(&mut event, call);
+            values::read::<true>(rule, &event.subject, pass::EXIT, &mut call.observed);
+            call
+        }
+    };
+    conclude::<true>(rule, &mut event, call);
+    if rule.has(flag::AT_EXIT) {
+        let _ = CALLS.remove(key);
+    }
+    Some(())
+}
+
+#[inline(always)]
+pub fn breakpoint(rule_index: u16) -> Option<()> {
+    let rule = RULES.get(rule_index.into())?;
+    let mut event = Event::new(current()?, rule_index, 0);
+    maps::stats(rule)?.traps[1].add(1);
+    let slot = register::<{ reg::RSP }>();
+    let call = maps::find_call(&frame_key::<false>(rule, &event, slot)?).filter(|call| call.start != 0)?;
+    if read_user::<false>(slot, 8)? != call.return_address {
+        return None;
+    }
+    calls::close(&mut event, call);
+    values::read::<false>(rule, &event.subject, pass::EXIT, &mut call.observed);
+    conclude::<false>(rule, &mut event, call);
+    Some(())
+}
+
+/// Runs `each` for the rules on a system call or signal. Whose it is, is only asked if there are any.
+#[inline(always)]
+fn for_rules(
+    index: u32,
+    number: u32,
+    subject: impl FnOnce() -> Option<Subject>,
+    each: impl Fn(&Rule, &mut Event) -> Option<()>,
+) -> Option<()> {
+    let rules = BY_NUMBER.get(index).filter(|rules| rules[0] != 0)?;
+    let mut event = Event::new(subject()?, 0, number);
+    kernel::repeat(MAX_RULES_PER_NUMBER, |position| {
+        (event.rule, event.start) = (rules.get(position)?.checked_sub(1)?, 0);
+        each(RULES.get(event.rule.into())?, &mut event);
+        rules.get(position + 1).filter(|&&next| next != 0).map(drop)
+    });
+    Some(())
+}
+
+#[inline(always)]
+fn for_syscall_rules(number: u64, each: impl Fn(&Rule, &mut Event) -> Option<()>) {
+    if number < FIRST_SIGNAL.into() {
+        for_rules(number as u32, number as u32, || current().filter(|it| !it.task.in_compat_syscall()), each);
+    }
+}
+
+#[inline(always)]
+pub fn syscall_entry(number: u64) {
+    for_syscall_rules(number, |rule, event| {
+        count_call(rule);
+        let key = thread_key(event);
+        let call = if rule.has(flag::AT_EXIT) { calls::open(rule, event, &key, number)? } else { scratch(rule, &key)? };
+        if rule.has(flag::READS_AT_ENTRY) {
+            values::read::<false>(rule, &event.subject, pass::ENTRY, &mut call.observed);
+        }
+        if rule.has(flag::AT_EXIT) {
+            return None;
+        }
+        call.state = 0;
+        if rule.action == action::FIRE && can_retry(number) && rule.verdict(call.observed.facts) == Verdict::Unknown {
+            call.state = state::DEFERRED;
+        } else {
+            conclude::<false>(rule, event, call);
+        }
+        Some(())
+    });
+}
+
+/// Whether the memory that a system call's arguments point to is still there when it returns.
+#[inline(always)]
+fn can_retry(number: u64) -> bool {
+    number != EXECVE && number != EXECVEAT
+}
+
+#[inline(always)]
+pub fn syscall_exit() {
+    let number = register::<{ reg::ORIG_RAX }>();
+    for_syscall_rules(number, |rule, event| {
+        // The record stays, closed, for the thread's next call.
+        let key = thread_key(event);
+        let call = if rule.has(flag::AT_EXIT) {
+            let call = at_exit(rule, &key)?;
+            calls::close(event, call);
+            call
+        } else {
+            maps::find_call(&key).filter(|call| call.state == state::DEFERRED)?
+        };
+        call.state = 0;
+        let pass = if can_retry(number) { pass::EXIT_AND_RETRY } else { pass::EXIT };
+        values::read::<false>(rule, &event.subject, pass, &mut call.observed);
+        conclude::<false>(rule, event, call);
+        Some(())
+    });
+}
+
+/// A signal has been sent to `task`. Its delivery would be too late: most fatal signals arrive as SIGKILL.
+#[inline(always)]
+pub fn signal(number: u32, task: Task) {
+    let subject = || task.target().map(|thread| Subject { task, pid: thread.pid, tid: thread.tid });
+    for_rules(FIRST_SIGNAL + number, number, subject, |rule, event| {
+        count_call(rule);
+        let call = scratch(rule, &thread_key(event))?;
+        values::read::<false>(rule, &event.subject, pass::ENTRY, &mut call.observed);
+        conclude::<false>(rule, event, call);
+        Some(())
+    });
+}

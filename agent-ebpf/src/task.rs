@@ -1,0 +1,147 @@
+//! Which threads belong to targets, and their ids as the agent sees them.
+
+use aya_ebpf::helpers::generated::{bpf_get_current_pid_tgid, bpf_get_current_task};
+use aya_ebpf::programs::RawTracePointContext;
+use ptagent_common::MAX_PROCESSES;
+use zerocopy::FromBytes;
+
+use crate::kernel::{Shared, read_kernel};
+use crate::maps::{self, TARGETS, setting};
+
+const PF_EXITING: u32 = 4;
+const TS_COMPAT: u32 = 2;
+
+/// The address of a `task_struct`.
+#[derive(Clone, Copy)]
+pub struct Task(pub u64);
+
+/// A thread of a target.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub struct Thread {
+    pub pid: u32,
+    pub tid: u32,
+}
+
+/// The kernel's `struct upid`: an id in one namespace.
+#[derive(FromBytes)]
+#[repr(C)]
+struct Upid {
+    id: u32,
+    namespace: u64,
+}
+
+impl Task {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper has no preconditions.
+        Self(unsafe { bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    fn field<T: FromBytes>(self, offset: u32) -> T {
+        read_kernel(self.0 + u64::from(offset))
+    }
+
+    #[inline(always)]
+    pub fn is_exiting(self) -> bool {
+        self.field::<u32>(setting!(offsets.task_flags)) & PF_EXITING != 0
+    }
+
+    /// Whether the system call in progress has an i386 number.
+    #[inline(always)]
+    pub fn in_compat_syscall(self) -> bool {
+        self.field::<u32>(setting!(offsets.task_status)) & TS_COMPAT != 0
+    }
+
+    #[inline(always)]
+    pub fn name_address(self) -> u64 {
+        self.0 + u64::from(setting!(offsets.task_comm))
+    }
+
+    /// Where the first thread's stack and a pthread's stack end. A thread is on neither if it runs a coroutine.
+    #[inline(always)]
+    pub fn stack_tops(self) -> [u64; 2] {
+        let mm: u64 = self.field(setting!(offsets.task_mm));
+        [read_kernel(mm + u64::from(setting!(offsets.mm_start_stack))), self.field(setting!(offsets.task_fsbase))]
+    }
+
+    #[inline(always)]
+    fn level(self) -> (u64, u64) {
+        let pid: u64 = self.field(setting!(offsets.task_thread_pid));
+        (pid, read_kernel::<u32>(pid + u64::from(setting!(offsets.pid_level))).into())
+    }
+
+    /// The thread's id in the agent's namespace, or zero if it is not visible from there.
+    #[inline(never)]
+    fn visible_id(self, level: u64, namespace: u64) -> u32 {
+        let (pid, own_level) = self.level();
+        let upid = upid(pid, level);
+        if own_level >= level && upid.namespace == namespace { upid.id } else { 0 }
+    }
+
+    #[inline(always)]
+    fn ids(self, in_root_namespace: impl FnOnce() -> Thread) -> Option<Thread> {
+        let control = maps::control()?;
+        let (level, namespace) = (control.namespace_level.get(), control.namespace.get());
+        if level == 0 {
+            return Some(in_root_namespace());
+        }
+        let leader = Task(self.field(setting!(offsets.task_group_leader)));
+        let pid = leader.visible_id(level, namespace);
+        let tid = if pid == 0 || leader.0 == self.0 { pid } else { self.visible_id(level, namespace) };
+        Some(Thread { pid, tid })
+    }
+
+    #[inline(always)]
+    fn root_ids(self) -> Thread {
+        Thread { pid: self.field(setting!(offsets.task_tgid)), tid: self.field(setting!(offsets.task_pid)) }
+    }
+
+    #[inline(always)]
+    pub fn target(self) -> Option<Thread> {
+        self.ids(|| self.root_ids()).filter(is_target)
+    }
+}
+
+#[inline(always)]
+fn upid(pid: u64, level: u64) -> Upid {
+    read_kernel(pid + u64::from(setting!(offsets.pid_numbers)) + level * size_of::<Upid>() as u64)
+}
+
+#[inline(always)]
+fn is_target(thread: &Thread) -> bool {
+    TARGETS.get_ptr(thread.pid).is_some()
+}
+
+/// The current thread, if it is a target's.
+#[inline(always)]
+pub fn current() -> Option<Thread> {
+    let root_ids = || {
+        // SAFETY: the helper has no preconditions.
+        let ids = unsafe { bpf_get_current_pid_tgid() };
+        Thread { pid: (ids >> 32) as u32, tid: ids as u32 }
+    };
+    Task::current().ids(root_ids).filter(is_target)
+}
+
+#[inline(always)]
+pub fn learn_namespace() {
+    let (pid, level) = Task::current().level();
+    if let Some(control) = maps::control() {
+        control.namespace.set(upid(pid, level).namespace);
+        control.namespace_level.set(level);
+    }
+}
+
+/// Makes a new process a target if its parent is one, and otherwise makes sure that it is not, since its id may have
+/// been a target's before.
+#[inline(always)]
+pub fn inherit(context: &RawTracePointContext, child: Task) {
+    let Some(child) = child.ids(|| child.root_ids()).filter(|ids| ids.pid == ids.tid && ids.pid != 0) else { return };
+    if current().is_none() {
+        let _ = TARGETS.remove(child.pid);
+    } else if TARGETS.insert(child.pid, 1, 0).is_err() {
+        aya_log_ebpf::warn!(context, "pid {} is not watched: the limit is {} processes", child.pid, MAX_PROCESSES);
+    }
+}

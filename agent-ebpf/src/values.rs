@@ -1,0 +1,135 @@
+//! Reads the values that a rule's terms name, and compares them.
+
+use ptagent_common::call::{Observed, TEXT_BYTES};
+use ptagent_common::pattern::{MAX_STRING_BYTES, Pattern};
+use ptagent_common::rule::{MAX_STEPS, MAX_TERMS, Operand, Rule, Term, source, test};
+
+use crate::kernel::{self, any_register, opaque, read_user};
+use crate::maps::{PATTERNS, setting};
+use crate::task::Task;
+
+/// The thread that an event is about. It is the current one, except for a signal.
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub task: Task,
+    pub pid: u32,
+    pub tid: u32,
+}
+
+/// Which terms to read.
+pub mod pass {
+    pub const ENTRY: u64 = 0;
+    pub const EXIT: u64 = 1;
+    /// The exit's terms, and again those of the entry whose memory was not resident then. A system call brings in the
+    /// pages that it uses.
+    pub const EXIT_AND_RETRY: u64 = 3;
+}
+
+#[inline(always)]
+fn initial(operand: &Operand, subject: &Subject) -> u64 {
+    match operand.source {
+        source::TID => subject.tid.into(),
+        source::CPU => kernel::cpu().into(),
+        source::COMM => subject.task.name_address(),
+        _ => {
+            let index = any_register(operand.index) << (operand.scale & 3);
+            operand.constant.wrapping_add(any_register(operand.base)).wrapping_add(index)
+        }
+    }
+}
+
+/// Applies an operand's steps from `*next` on. On failure, `*value` and `*next` say where to go on.
+#[inline(always)]
+fn follow<const MAY_SLEEP: bool>(operand: &Operand, value: &mut u64, next: &mut u8) -> Option<()> {
+    kernel::repeat(MAX_STEPS, |_| {
+        let step = operand.steps.get(opaque((*next).into()) as usize)?;
+        if step.bytes != 0 {
+            let sum = value.wrapping_add_signed(step.offset.into());
+            *value = step.narrow(if step.load != 0 { read_user::<MAY_SLEEP>(sum, step.bytes)? } else { sum });
+        }
+        *next += 1;
+        Some(())
+    });
+    (usize::from(*next) == MAX_STEPS).then_some(())
+}
+
+/// Matches the string at the term's value, a byte a turn. Memory is read in aligned words, which never cross a page.
+#[inline(always)]
+fn compare_string<const MAY_SLEEP: bool>(index: usize, term: &Term, observed: &mut Observed) -> Option<()> {
+    let pattern = PATTERNS.get(term.literal as u32)?;
+    if observed.text_term == 0 {
+        observed.text_term = index as u32 + 1;
+    }
+    let (mut at, mut word) = (Pattern::START.map(opaque), opaque(0));
+    kernel::repeat(MAX_STRING_BYTES + 1, |position| {
+        let index = opaque(index as u64) as usize % MAX_TERMS;
+        let address = observed.values[index].wrapping_add(position as u64);
+        if position == 0 || address % 8 == 0 {
+            word = match term.operand.source {
+                source::COMM => kernel::read_kernel(address & !7),
+                _ => read_user::<MAY_SLEEP>(address & !7, 8)?,
+            };
+        }
+        let byte = (word >> (address % 8 * 8)) as u8;
+        if position < TEXT_BYTES && observed.text_term == index as u32 + 1 {
+            observed.text[opaque(position as u64) as usize % TEXT_BYTES] = byte;
+        }
+        if byte == 0 || position >= TEXT_BYTES && pattern.settled(at) {
+            observed.facts.learn(index, term.compare_string(pattern.accepts(at)));
+            return None;
+        }
+        at = pattern.step(at, byte);
+        Some(())
+    });
+    Some(())
+}
+
+/// Reads and compares the terms of one [`pass`], but for those on time.
+#[inline(always)]
+pub fn read<const MAY_SLEEP: bool>(rule: &Rule, subject: &Subject, pass: u64, observed: &mut Observed) {
+    if setting!(reads_values) == 0 {
+        return;
+    }
+    kernel::repeat(rule.len.into(), |index| {
+        let index = opaque(index as u64) as usize % MAX_TERMS;
+        let term = &rule.terms[index];
+        if term.operand.is_time() {
+            return Some(());
+        }
+        if u64::from(term.operand.at_exit) == pass & pass::EXIT {
+            (observed.values[index], observed.next_step[index]) = (initial(&term.operand, subject), 0);
+        } else if pass != pass::EXIT_AND_RETRY || observed.facts.knows(index) {
+            return Some(());
+        }
+        if follow::<MAY_SLEEP>(&term.operand, &mut observed.values[index], &mut observed.next_step[index]).is_some() {
+            if term.test & test::STRING != 0 {
+                compare_string::<MAY_SLEEP>(index, term, observed);
+            } else {
+                observed.facts.learn(index, term.compare(observed.values[index]));
+            }
+        }
+        Some(())
+    });
+}
+
+/// Compares the terms on time. While a call is `running`, only `stuck` is known.
+#[inline(always)]
+pub fn time(rule: &Rule, elapsed: u64, running: bool, observed: &mut Observed) {
+    kernel::repeat(rule.len.into(), |index| {
+        let term = rule.terms.get(index)?;
+        if term.operand.source == source::STUCK || term.operand.source == source::LATENCY && !running {
+            observed.facts.learn(index, term.compare(elapsed));
+        }
+        Some(())
+    });
+}
+
+/// The value that pairs the two events of a span.
+#[inline(always)]
+pub fn span_key<const MAY_SLEEP: bool>(rule: &Rule, subject: &Subject) -> Option<u64> {
+    if setting!(reads_values) == 0 {
+        return None;
+    }
+    let (mut value, mut next) = (initial(&rule.key, subject), opaque(0) as u8);
+    follow::<MAY_SLEEP>(&rule.key, &mut value, &mut next).map(|()| value)
+}

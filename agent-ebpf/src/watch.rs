@@ -1,0 +1,43 @@
+//! Keeps the index of open calls that the watchdog reads.
+
+use ptagent_common::call::{CLAIMED, Call, CallKey, UNWATCHED, WAYS};
+use ptagent_common::rule::reg;
+
+use crate::kernel::{Shared, opaque, register};
+use crate::maps::{self, setting};
+
+#[inline(always)]
+pub fn has_open_call(tid: u32) -> bool {
+    maps::bucket(tid).is_some_and(|bucket| bucket.starts.iter().fold(0, |any, start| any | start.get()) != 0)
+}
+
+/// Enters a call that has just started.
+#[inline(never)]
+pub fn add(key: &CallKey, call: &mut Call) {
+    let (Some(bucket), Some(control)) = (maps::bucket(call.tid), maps::control()) else { return };
+    let Some(way) = bucket.starts.iter().position(|start| start.get() == 0 && start.replace(0, CLAIMED)) else {
+        control.unwatched.add(1);
+        return;
+    };
+    let way = opaque(way as u64) as usize % WAYS;
+    let cell = &bucket.cells[way];
+    let words: [u64; 3] = zerocopy::transmute!(*key);
+    cell.key.iter().zip(words).for_each(|(word, value)| word.set(value));
+    cell.owner.set(u64::from(call.rule) << 32 | u64::from(call.tid));
+    cell.return_address.set(call.return_address);
+    cell.entry.set(register::<{ reg::RIP }>());
+    cell.armed.set(0);
+    bucket.starts[way].set(call.start);
+    call.way = way as u8;
+}
+
+/// Takes a call out. Returns when its exits were armed, or zero; or `None` if the watchdog has dealt with it.
+#[inline(always)]
+pub fn remove(call: &Call) -> Option<u64> {
+    if setting!(watched) == 0 || call.way == UNWATCHED {
+        return Some(0);
+    }
+    let (bucket, way) = (maps::bucket(call.tid)?, opaque(call.way.into()) as usize % WAYS);
+    let armed = bucket.cells[way].armed.get();
+    bucket.starts[way].replace(call.start, 0).then_some(armed)
+}

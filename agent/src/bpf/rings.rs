@@ -1,0 +1,121 @@
+//! Freezes and copies the overwrite rings.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use anyhow::Result;
+use ptagent_common::control::{Control, Settings};
+use ptagent_common::flight::{Cursor, PAGE_BYTES, PARKING_SLOTS, Sched, Stack, StackHeader, WRITING, frozen_limit};
+
+use crate::sys::shared::Region;
+
+/// A stack as the kernel took it. These bytes are the target's secrets: they are unwound in memory and never saved.
+pub struct RawStack {
+    pub header: StackHeader,
+    pub pages: Vec<u8>,
+}
+
+impl RawStack {
+    pub fn word(&self, address: u64) -> Option<u64> {
+        let offset = usize::try_from(address.checked_sub(self.header.sp & !(PAGE_BYTES as u64 - 1))?).ok()?;
+        let word = self.pages.get(offset..)?.first_chunk()?;
+        (self.header.present >> (offset / PAGE_BYTES) & 1 != 0).then(|| u64::from_ne_bytes(*word))
+    }
+}
+
+/// The contents of one ring, in no particular order.
+pub struct Copied<T> {
+    pub records: Vec<T>,
+    /// Records from before this time have been overwritten or dropped.
+    pub since: u64,
+}
+
+struct Ring {
+    region: Region,
+    records: u32,
+}
+
+impl Ring {
+    fn map<T>(fd: BorrowedFd, records: u32) -> Result<Self> {
+        Ok(Self { region: Region::map(fd, 0, records as usize * size_of::<T>(), false)?, records })
+    }
+
+    fn offset(&self, position: u64) -> usize {
+        (position % u64::from(self.records)) as usize * (self.region.len() / self.records as usize)
+    }
+
+    /// Reads a record if its sequence number is an `expected` one, both before and after.
+    fn read<T>(&self, position: u64, expected: impl Fn(u64) -> bool, read: impl Fn(&Region, usize) -> T) -> Option<T> {
+        let (offset, sequence) = (self.offset(position), self.region.word(self.offset(position)));
+        let before = sequence.load(Acquire);
+        let record = expected(before).then(|| read(&self.region, offset))?;
+        (sequence.load(Acquire) == before).then_some(record)
+    }
+
+    fn copy<T>(&self, cursor: &Cursor, read: impl Fn(&Region, usize) -> T, time: impl Fn(&T) -> u64) -> Copied<T> {
+        let head = cursor.head.load(Acquire);
+        let oldest = head.saturating_sub(self.records.into());
+        let read = |position| self.read(position, |sequence| sequence == position + 1, &read);
+        let records = Vec::from_iter((oldest..head).rev().filter_map(read));
+        let wrapped = cursor.head.load(Acquire) > self.records.into();
+        Copied { since: records.last().filter(|_| wrapped).map_or(0, time), records }
+    }
+}
+
+pub struct Rings {
+    sched: Ring,
+    stacks: Ring,
+    parked: Ring,
+}
+
+fn read_stack(region: &Region, offset: usize) -> RawStack {
+    let header: StackHeader = region.read(offset);
+    let mut pages = Vec::new();
+    let len = (header.pages as usize * PAGE_BYTES).min(size_of::<Stack>() - size_of::<StackHeader>());
+    region.copy(offset + size_of::<StackHeader>(), len, &mut pages);
+    RawStack { header, pages }
+}
+
+impl Rings {
+    pub(super) fn map<'a>(fd: impl Fn(&str) -> Result<BorrowedFd<'a>>, settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            sched: Ring::map::<Sched>(fd("SCHED")?, settings.sched_records)?,
+            stacks: Ring::map::<Stack>(fd("STACKS")?, settings.stack_records)?,
+            parked: Ring::map::<Stack>(fd("PARKED")?, PARKING_SLOTS)?,
+        })
+    }
+
+    /// Does what a hit does in the kernel, unless one has.
+    pub fn freeze(&self, control: &Control) {
+        for (ring, cursor) in [(&self.sched, &control.sched), (&self.stacks, &control.stacks)] {
+            cursor.stop_at.fetch_min(frozen_limit(cursor.head.load(Relaxed), ring.records), Relaxed);
+        }
+    }
+
+    pub fn sched(&self, control: &Control) -> Copied<Sched> {
+        self.sched.copy(&control.sched, Region::read, |record: &Sched| record.time)
+    }
+
+    /// The stacks in the ring, and those of the threads that are still waiting.
+    pub fn stacks(&self, control: &Control) -> Copied<RawStack> {
+        let parked = |slot| self.parked.read(slot, |sequence| sequence != 0 && sequence != WRITING, read_stack);
+        // First, so that one that moves meanwhile is found twice rather than not at all.
+        let parked = Vec::from_iter((0..PARKING_SLOTS.into()).filter_map(parked));
+        let mut copied = self.stacks.copy(&control.stacks, read_stack, |stack| stack.header.time);
+        copied.records.extend(parked);
+        copied
+    }
+
+    /// The headers of the stack ring's newest records, newest first.
+    pub fn recent_stacks(&self, control: &Control) -> impl Iterator<Item = StackHeader> {
+        let head = control.stacks.head.load(Acquire);
+        let positions = head.saturating_sub(self.stacks.records.into())..head;
+        positions.rev().filter_map(|position| self.stacks.read(position, |it| it == position + 1, Region::read))
+    }
+}
+
+/// Lets the rings move on.
+pub fn thaw(control: &Control) {
+    control.sched.stop_at.store(u64::MAX, Relaxed);
+    control.stacks.stop_at.store(u64::MAX, Relaxed);
+}

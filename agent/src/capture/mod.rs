@@ -1,0 +1,93 @@
+//! Makes a snapshot of a frozen recording.
+
+pub mod hit;
+mod modules;
+
+use std::path::Path;
+use std::time::UNIX_EPOCH;
+
+use ptagent_common::flight::stack;
+use ptagent_snapshot::{self as snapshot, Blobs, BufferOwner, Host, Manifest, PtBuffer, Records, Snapshot, StackKind};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::modules::Modules;
+use crate::bpf::rings::RawStack;
+use crate::host;
+use crate::recorder::freezer::Frozen;
+use crate::recorder::schedule;
+use crate::recorder::unwind::Unwinder;
+use crate::target::Processes;
+use crate::target::files::{Contents, FileId};
+
+/// A frozen recording, and what was known of the targets then.
+pub struct Capture {
+    pub frozen: Frozen,
+    pub hit: Option<snapshot::Hit>,
+    pub processes: Processes,
+    pub probes: FxHashMap<FileId, Vec<u64>>,
+}
+
+fn unwind(raw: Vec<RawStack>, end: u64, processes: &Processes, vdso: Option<&Contents>) -> Vec<(u32, snapshot::Stack)> {
+    let mut unwinder = Unwinder::new(vdso);
+    let unwind = |raw: RawStack| {
+        let header = raw.header;
+        let (frames, truncated) = unwinder.unwind(&raw, processes.get(&header.pid).filter(|_| header.time <= end)?);
+        let kind = match header.kind {
+            stack::WAIT => StackKind::Wait,
+            stack::HIT => StackKind::Hit,
+            _ => StackKind::Sample,
+        };
+        let (time, tid, in_kernel) = (header.time, header.tid, header.kind == stack::KERNEL_SAMPLE);
+        Some((header.pid, snapshot::Stack { time, tid, kind: kind.into(), frames, truncated, in_kernel }))
+    };
+    let mut stacks = Vec::from_iter(raw.into_iter().filter_map(unwind));
+    stacks.sort_by_key(|(_, stack)| (stack.time, stack.tid));
+    stacks.dedup();
+    stacks
+}
+
+impl Capture {
+    /// Files that the snapshot needs are put where all the snapshots in `directory` can share them.
+    pub fn into_snapshot(self, directory: &Path, vdso: Option<&Contents>) -> std::io::Result<Snapshot> {
+        let Self { frozen, hit, mut processes, probes } = self;
+        let Frozen { window, time, .. } = frozen;
+        let owners = processes.values().flat_map(|process| process.threads.keys().map(move |&tid| (tid, process)));
+        let owners = FxHashMap::from_iter(owners);
+        let sched = schedule::normalize(frozen.sched, &window, |tid| Some(owners.get(&tid)?.watched.start));
+        let stacks = unwind(frozen.stacks.records, time, &processes, vdso);
+
+        let mut active = FxHashSet::from_iter(sched.iter().filter_map(|record| Some(owners.get(&record.tid)?.pid)));
+        active.extend(stacks.iter().map(|&(pid, _)| pid).chain(hit.as_ref().map(|hit| hit.pid)));
+        if !active.is_empty() {
+            processes.retain(|pid, _| active.contains(pid));
+        }
+
+        let (mut blobs, mut modules) = (Blobs::default(), Modules::default());
+        for (pid, stack) in &stacks {
+            stack.frames.iter().for_each(|&address| modules.need(processes[pid].mapping_at(address, stack.time)));
+        }
+        if let Some((hit, address)) = hit.as_ref().and_then(|hit| Some((hit, hit.site.address?))) {
+            modules.need(processes.get(&hit.pid).and_then(|process| process.mapping_at(address, hit.time)));
+        }
+        let pt = frozen.pt.map(|copy| {
+            processes.values().flat_map(|process| &process.mappings).for_each(|mapping| modules.need(Some(mapping)));
+            let buffer =
+                |(cpu, trace, wrapped)| PtBuffer { owner: BufferOwner::Cpu(cpu), trace: blobs.insert(trace), wrapped };
+            snapshot::Pt { buffers: copy.traces.into_iter().map(buffer).collect(), ..copy.description }
+        });
+        let unix_time = frozen.wall_time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64);
+        let manifest = Manifest {
+            producer: concat!("ptagent ", env!("CARGO_PKG_VERSION")).into(),
+            host: Host { kernel: host::kernel_release(), cpus: host::online_cpus()?.len() as u32 },
+            unix_time: unix_time.saturating_sub(time - window.end),
+            window,
+            hit,
+            processes: processes.values().map(|process| modules.describe(process)).collect(),
+            modules: modules.store(directory, vdso, &probes, &mut blobs)?,
+            pt,
+            stacks_since: frozen.stacks.since,
+        };
+        let stacks = stacks.into_iter().map(|(_, stack)| stack).collect();
+        Ok(Snapshot { manifest, records: Records { sched, stacks }, blobs })
+    }
+}

@@ -1,0 +1,128 @@
+//! Tries each thing that recording needs.
+
+use anyhow::{Result, anyhow, ensure};
+use ptagent_analysis::{count, duration, printable};
+use rustix::thread::CapabilitySet;
+
+use crate::bpf::{Kernel, Needs};
+use crate::cli::{DoctorArgs, TargetArgs};
+use crate::exit::Status;
+use crate::probes::cost::TrapCost;
+use crate::recorder::pt::{PtOptions, PtRecorder};
+use crate::recorder::pt_config::{self, Resolution};
+use crate::recorder::sampler;
+use crate::target::Sideband;
+use crate::target::files::Files;
+use crate::target::select::Selection;
+use crate::{console, host, sys, watchdog};
+
+#[derive(Default)]
+struct Checklist {
+    failed: bool,
+}
+
+impl Checklist {
+    fn line(verdict: &str, name: &str, detail: &str) {
+        console::print(format!("{verdict:<8}{name:<14}{detail}\n"));
+    }
+
+    /// Returns whether it holds.
+    fn need(&mut self, name: &str, result: Result<String>) -> bool {
+        match &result {
+            Ok(detail) => Self::line("ok", name, detail),
+            Err(error) => Self::line("MISSING", name, &format!("{error:#}")),
+        }
+        self.failed |= result.is_err();
+        result.is_ok()
+    }
+
+    fn want(name: &str, result: Result<String>, without: &str) {
+        match result {
+            Ok(detail) => Self::line("ok", name, &detail),
+            Err(error) => Self::line("absent", name, &format!("{error:#}. Without it, {without}")),
+        }
+    }
+}
+
+pub fn run(args: &DoctorArgs) -> Result<Status> {
+    host::raise_limits();
+    let mut list = Checklist::default();
+    let kernel_is_new = list.need("kernel", host::check_kernel().map(|()| format!("Linux {}", host::kernel_release())));
+    let has_types =
+        list.need("kernel types", crate::bpf::offsets::read().map(|_| crate::bpf::offsets::BTF_PATH.into()));
+    let has_proc = list.need("/proc", host::check_proc().map(|()| "mounted for this PID namespace".into()));
+    let is_privileged =
+        list.need("privileges", host::check_privileges().map(|()| "may load eBPF and open perf events".into()));
+    if kernel_is_new && has_types && has_proc && is_privileged {
+        try_kernel(&mut list);
+    }
+    let real_time = sys::process::set_real_time(true).and_then(|()| sys::process::set_real_time(false));
+    let real_time = real_time.map(|()| "allowed".into()).map_err(|_| anyhow!("grant CAP_SYS_NICE"));
+    Checklist::want("SCHED_FIFO", real_time, "a busy machine delays freezes, and timing stays exact");
+    let ptrace = host::has_capability(CapabilitySet::SYS_PTRACE).then(|| "may read any visible process".into());
+    Checklist::want(
+        "ptrace",
+        ptrace.ok_or(anyhow!("grant CAP_SYS_PTRACE")),
+        "other users' processes cannot be targets",
+    );
+    Checklist::want("Intel PT", try_pt(), "the software recorder is used");
+    for (name, value) in pt_config::capabilities().unwrap_or_default() {
+        Checklist::line("", "", &format!("{name} {value:#x}"));
+    }
+    if !matches!(args.target.selection(), Selection::WithSite { .. }) || !args.target.command.is_empty() {
+        list.need("target", describe_target(&args.target));
+    }
+    console::finish()?;
+    Ok(if list.failed { Status::Failed } else { Status::Done })
+}
+
+fn try_kernel(list: &mut Checklist) {
+    list.need("perf events", Sideband::open().map(|_| "opened on every CPU".into()));
+    let everything = Needs {
+        uprobes: true,
+        syscalls: true,
+        signals: true,
+        timed: true,
+        reads_values: true,
+        recording: true,
+        ..Needs::default()
+    };
+    let kernel = match Kernel::load(everything) {
+        Ok((kernel, _)) => kernel,
+        Err(error) => {
+            list.need("eBPF", Err(error));
+            return;
+        }
+    };
+    list.need("eBPF", Ok("every program loads".into()));
+    let cost = TrapCost::measure(&kernel).map(|TrapCost([emulated, stepped])| {
+        format!("a probe costs {}, or {} if single-stepped", duration(emulated), duration(stepped))
+    });
+    list.need("uprobes", cost);
+    list.need(
+        "sampling",
+        sampler::sample_cpus(&kernel, sampler::SPARSE_PERIOD).map(|_| "timers start".into()).map_err(Into::into),
+    );
+    let breakpoints = watchdog::try_breakpoint(&kernel).map(|()| "available".into());
+    Checklist::want("breakpoints", breakpoints.map_err(Into::into), "timing stays exact");
+}
+
+fn try_pt() -> Result<String> {
+    PtRecorder::start(&PtOptions { ring_bytes: 4 << 20, resolution: Resolution::Normal }, &[])?;
+    Ok("opens, with these capabilities:".into())
+}
+
+fn describe_target(args: &TargetArgs) -> Result<String> {
+    let (_held, processes) = crate::session::inspect(args, &mut Files::new(&args.debug_dir))?;
+    ensure!(!processes.is_empty(), "no such process is running; check the TARGET, or share its PID namespace");
+    if let Some(path) = processes.iter().flat_map(|process| process.unreadable_files()).next() {
+        Checklist::line(
+            "absent",
+            "file",
+            &format!("{path:?} was deleted or replaced; grant CAP_CHECKPOINT_RESTORE to read it"),
+        );
+    }
+    let names = std::collections::BTreeSet::from_iter(processes.iter().map(|process| printable(&process.name)));
+    let threads = processes.iter().map(|process| process.threads.len() as u64).sum();
+    Ok(format!("{}: {}", Vec::from_iter(names).join(", "), count(threads, "thread")))
+}

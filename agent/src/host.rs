@@ -1,0 +1,92 @@
+//! What this host is, and what it lets the agent do.
+
+use std::io;
+
+use anyhow::{Result, bail};
+use procfs::KernelVersion;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+const OLDEST_KERNEL: KernelVersion = KernelVersion { major: 6, minor: 1, patch: 0 };
+/// Links for many uprobes came in 6.6, but until this version their process filter matched only one thread.
+const UPROBE_MULTI: KernelVersion = KernelVersion { major: 6, minor: 10, patch: 0 };
+
+pub fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
+}
+
+fn kernel_is_at_least(version: KernelVersion) -> bool {
+    kernel_release().parse::<KernelVersion>().is_ok_and(|running| running >= version)
+}
+
+pub fn check_kernel() -> Result<()> {
+    if !kernel_is_at_least(OLDEST_KERNEL) {
+        bail!("Linux {} is too old to record on; use 6.1 or later", kernel_release());
+    }
+    Ok(())
+}
+
+pub fn has_uprobe_multi() -> bool {
+    kernel_is_at_least(UPROBE_MULTI)
+}
+
+pub fn online_cpus() -> io::Result<Vec<u32>> {
+    aya::util::online_cpus().map_err(|(path, error)| io::Error::new(error.kind(), format!("{path}: {error}")))
+}
+
+pub fn has_capability(capability: CapabilitySet) -> bool {
+    capabilities(None).is_ok_and(|held| held.effective.contains(capability))
+}
+
+pub fn sysctl(name: &str) -> Option<i64> {
+    std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+}
+
+/// Fails, naming what to grant, unless the agent may load eBPF programs and open perf events.
+pub fn check_privileges() -> Result<()> {
+    if has_capability(CapabilitySet::SYS_ADMIN) {
+        return Ok(());
+    }
+    let needed = [(CapabilitySet::BPF, "CAP_BPF"), (CapabilitySet::PERFMON, "CAP_PERFMON")];
+    let mut missing = Vec::from_iter(needed.into_iter().filter(|&(it, _)| !has_capability(it)).map(|(_, name)| name));
+    if sysctl("perf_event_paranoid") > Some(2) {
+        missing.push("CAP_SYS_ADMIN (because kernel.perf_event_paranoid is above 2)");
+    } else if !has_uprobe_multi() {
+        missing.push("CAP_SYS_ADMIN (because this kernel is older than 6.10)");
+    }
+    if !missing.is_empty() {
+        bail!("recording needs {}; run ptagent with sudo, or grant that", missing.join(" and "));
+    }
+    Ok(())
+}
+
+/// Fails unless ids in /proc are those that system calls take.
+pub fn check_proc() -> Result<()> {
+    if std::fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string()) {
+        return Ok(());
+    }
+    bail!("/proc is not that of this PID namespace; mount one that is, for example with `unshare --mount-proc`")
+}
+
+/// Takes as many descriptors and as much locked memory as the hard limits allow.
+pub fn raise_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let limit = getrlimit(resource);
+        // Raising the soft limit to the hard one is always allowed.
+        let _ = setrlimit(resource, rustix::process::Rlimit { current: limit.maximum, ..limit });
+    }
+}
+
+/// Explains a failure to map perf rings of this many bytes in all.
+pub fn explain_ring_failure(error: io::Error, bytes: usize) -> anyhow::Error {
+    if error.raw_os_error() != Some(libc::EPERM) {
+        return anyhow::Error::new(error).context(format!("cannot map {bytes} bytes of rings; try a smaller --buffer"));
+    }
+    let per_user =
+        sysctl("perf_event_mlock_kb").unwrap_or(0) as u64 * 1024 * online_cpus().map_or(1, |it| it.len() as u64);
+    let allowed = per_user.saturating_add(getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX));
+    anyhow::anyhow!(
+        "the rings need {bytes} bytes of locked memory, and at most {allowed} are allowed; raise `ulimit -l` or \
+         kernel.perf_event_mlock_kb, grant CAP_IPC_LOCK, or use a smaller --buffer"
+    )
+}

@@ -1,0 +1,154 @@
+//! Works out, once for each file, where the triggers' probes go.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use ptagent_analysis::printable;
+use ptagent_common::rule::{action, flag};
+use ptagent_trigger::{EventKind, Ifunc, Placement, Trigger};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::bpf::Needs;
+use crate::exit::BadInput;
+use crate::target::files::{FileId, Files, MappedFile};
+use crate::target::process::{Process, read_word};
+
+/// How many of a file's unusable matches are named.
+const MAX_SKIPS_SHOWN: usize = 10;
+
+#[derive(Clone)]
+pub struct Planned {
+    pub trigger: usize,
+    pub event: usize,
+    pub placement: Arc<Placement>,
+}
+
+pub struct Planner {
+    pub triggers: Arc<[Trigger]>,
+    plans: FxHashMap<FileId, Arc<[Planned]>>,
+}
+
+fn in_file(kind: EventKind) -> bool {
+    matches!(kind, EventKind::Function | EventKind::Point)
+}
+
+/// Each event with its indices.
+pub fn events(triggers: &[Trigger]) -> impl Iterator<Item = (usize, usize, EventKind)> {
+    let of = |(index, trigger): (usize, &Trigger)| {
+        Vec::from_iter(trigger.events().iter().enumerate().map(|(event, it)| (index, event, it.kind())))
+    };
+    triggers.iter().enumerate().flat_map(of)
+}
+
+/// What the triggers need of the kernel side, less what only a recording does.
+pub fn needs(triggers: &[Trigger]) -> Needs {
+    let any = |wanted: fn(EventKind) -> bool| events(triggers).any(|(.., kind)| wanted(kind));
+    Needs {
+        triggers: triggers.len(),
+        uprobes: any(in_file),
+        syscalls: any(|kind| kind == EventKind::Syscall),
+        signals: any(|kind| kind == EventKind::Signal),
+        timed: triggers.iter().any(Trigger::is_timed),
+        reads_values: triggers.iter().any(Trigger::reads_values),
+        ..Needs::default()
+    }
+}
+
+impl Planner {
+    pub fn new(triggers: Arc<[Trigger]>) -> Self {
+        Self { triggers, plans: FxHashMap::default() }
+    }
+
+    /// A file that fails is not tried again. The process is one that maps it.
+    pub fn plan(&mut self, file: &MappedFile, process: &Process) -> Result<Arc<[Planned]>> {
+        if let Some(plan) = self.plans.get(&file.id) {
+            return Ok(plan.clone());
+        }
+        self.plans.insert(file.id, Arc::default());
+        let (mut plan, mut said) = (Vec::new(), FxHashSet::default());
+        for (trigger, event, _) in events(&self.triggers).filter(|&(.., kind)| in_file(kind)) {
+            let parsed = &self.triggers[trigger];
+            let Some(image) = file.image().filter(|image| parsed.events()[event].wants_module(&file.path, image))
+            else {
+                continue;
+            };
+            let found = parsed.place(event, image, &|ifunc| chosen_implementation(ifunc, file, process))?;
+            for skipped in found.skipped.iter().take(MAX_SKIPS_SHOWN) {
+                log::warn!("not probed: {}", printable(skipped));
+            }
+            if found.skipped.len() > MAX_SKIPS_SHOWN {
+                log::warn!("not probed: {} more in {:?}", found.skipped.len() - MAX_SKIPS_SHOWN, file.path);
+            }
+            for placement in found.placements {
+                for note in
+                    placement.notes.iter().filter(|&note| said.len() < MAX_SKIPS_SHOWN && said.insert(note.clone()))
+                {
+                    log::info!("{}", printable(note));
+                }
+                plan.push(Planned { trigger, event, placement: Arc::new(placement) });
+            }
+        }
+        Ok(self.plans.entry(file.id).insert_entry(plan.into()).get().clone())
+    }
+
+    /// Whether a trigger could fire in the process. With no triggers, any process will do.
+    pub fn has_site(&mut self, process: &Process) -> Result<bool> {
+        let mut found = self.triggers.iter().any(|trigger| trigger.events().iter().all(|event| !in_file(event.kind())));
+        for file in process.files() {
+            found |= !self.plan(file, process)?.is_empty();
+        }
+        Ok(found || self.triggers.is_empty())
+    }
+
+    /// Fails unless every event has been found in one of the processes, or names a module that may yet be loaded.
+    pub fn check_found(&self, processes: &[Process]) -> Result<()> {
+        let mut seen = FxHashSet::default();
+        let files = Vec::from_iter(processes.iter().flat_map(Process::files).filter(|file| seen.insert(file.id)));
+        for (trigger, event, _) in events(&self.triggers).filter(|&(.., kind)| in_file(kind)) {
+            let mut planned = self.plans.values().flat_map(|plan| plan.iter());
+            if planned.any(|planned| (planned.trigger, planned.event) == (trigger, event)) {
+                continue;
+            }
+            let (parsed, wanted) = (&self.triggers[trigger], &self.triggers[trigger].events()[event]);
+            let images =
+                files.iter().filter_map(|file| file.image().filter(|image| wanted.wants_module(&file.path, image)));
+            let images = Vec::from_iter(images);
+            if let Some(module) = wanted.module().filter(|_| images.is_empty()) {
+                log::warn!("no target has loaded {module:?}; it will be probed if one does");
+                continue;
+            }
+            for path in FxHashSet::from_iter(processes.iter().flat_map(Process::unreadable_files)) {
+                log::warn!("{path:?} was not searched: it was deleted, replaced or is unreadable");
+            }
+            bail!(BadInput::from(parsed.not_found(event, &images)));
+        }
+        Ok(())
+    }
+
+    /// Forgets the files in which nothing was found. They are cheap to search again.
+    pub fn tidy(&mut self, keep: impl Fn(&FileId) -> bool) {
+        self.plans.retain(|id, plan| !plan.is_empty() || keep(id));
+    }
+}
+
+/// Whether the placement's own exits end a timed call, so that they could be armed lazily instead.
+pub fn times_own_calls(placement: &Placement) -> bool {
+    placement.compiled.rule.has(flag::AT_EXIT) && placement.compiled.rule.action == action::FIRE
+}
+
+/// Reads which implementation the dynamic loader chose for an IFUNC. A command that has not started has chosen none,
+/// but it will choose as the agent's own process has, if that runs the same file.
+fn chosen_implementation(ifunc: &Ifunc, file: &MappedFile, process: &Process) -> Option<u64> {
+    let chosen_in = |process: &Process| {
+        let now = crate::sys::now();
+        let bias = process.address_of(file, ifunc.resolver, now)?.wrapping_sub(file.address_of(ifunc.resolver)?);
+        ifunc.slots.iter().find_map(|&slot| {
+            let address =
+                read_word(process.pid, bias.wrapping_add(slot)).ok().filter(|&it| Some(it) != file.word_at(slot))?;
+            let mapping = process.mapping_at(address, now).filter(|it| it.file().is_some_and(|it| it.id == file.id))?;
+            Some(mapping.offset_of(address))
+        })
+    };
+    let own = || Process::scan(std::process::id(), &mut Files::new(&[])).ok();
+    chosen_in(process).or_else(|| chosen_in(&own()?))
+}

@@ -1,0 +1,138 @@
+//! The table of rules: the kernel's copy, the watchdog's, and what is needed to describe a hit.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use ptagent_common::pattern::Pattern;
+use ptagent_common::rule::{Rule, action, flag, test};
+use ptagent_common::{FIRST_SIGNAL, MAX_PATTERNS, MAX_RULES, MAX_RULES_PER_NUMBER, RuleList};
+use ptagent_trigger::{Compiled, EventKind, Placement};
+
+use crate::bpf::Kernel;
+use crate::exit::BadInput;
+use crate::sys::bpf::Plain;
+use crate::target::files::MappedFile;
+use crate::watchdog::{Watched, WatchedRules};
+
+/// Where a rule's probes are.
+#[derive(Clone)]
+pub struct Site {
+    pub file: Arc<MappedFile>,
+    pub placement: Arc<Placement>,
+}
+
+pub struct Entry {
+    pub trigger: usize,
+    pub kind: EventKind,
+    /// With the rule as the kernel has it.
+    pub compiled: Compiled,
+    pub site: Option<Site>,
+}
+
+pub struct Rules {
+    pub entries: Vec<Entry>,
+    pub watched: WatchedRules,
+    patterns: Vec<Pattern>,
+    by_number: BTreeMap<u32, RuleList>,
+    kernel: Arc<Kernel>,
+}
+
+impl Rules {
+    pub fn new(kernel: Arc<Kernel>) -> Self {
+        Self {
+            entries: Vec::new(),
+            watched: WatchedRules::default(),
+            patterns: Vec::new(),
+            by_number: BTreeMap::new(),
+            kernel,
+        }
+    }
+
+    pub fn add(&mut self, trigger: usize, kind: EventKind, mut compiled: Compiled, site: Option<Site>) -> Result<u16> {
+        if self.entries.len() == MAX_RULES {
+            bail!(BadInput(format!("the triggers match more than {MAX_RULES} sites; use a narrower name")));
+        }
+        compiled.rule.trigger = trigger as u8;
+        let patterns = std::mem::take(&mut compiled.patterns);
+        let terms = &mut compiled.rule.terms[..compiled.rule.len.into()];
+        for term in terms.iter_mut().filter(|term| term.test & test::STRING != 0) {
+            term.literal = self.intern(&patterns[term.literal as usize])? as u64;
+        }
+        let index = self.entries.len() as u16;
+        let watched = Watched::new(&compiled.rule, site.as_ref().and_then(returns_from_entry).unwrap_or_default());
+        self.watched.write().expect("no holder panics").push(watched);
+        self.entries.push(Entry { trigger, kind, compiled, site });
+        self.change(index, |_| {})?;
+        self.link_span(trigger);
+        Ok(index)
+    }
+
+    fn intern(&mut self, pattern: &Pattern) -> Result<usize> {
+        if let Some(index) = self.patterns.iter().position(|known| known == pattern) {
+            return Ok(index);
+        }
+        let index = self.patterns.len();
+        ensure!(
+            index < MAX_PATTERNS,
+            BadInput(format!("the triggers compare more than {MAX_PATTERNS} strings; use fewer"))
+        );
+        self.kernel.tables().patterns.set(index as u32, Plain(*pattern), 0)?;
+        self.patterns.push(*pattern);
+        Ok(index)
+    }
+
+    /// An open span is known by the rule that opened it, but `stuck` is in the one that closes it.
+    fn link_span(&self, trigger: usize) {
+        if self.entries.last().is_some_and(|entry| entry.compiled.rule.action == action::FIRE) {
+            return;
+        }
+        let closes = |entry: &Entry| entry.trigger == trigger && entry.compiled.rule.action == action::CLOSE;
+        let closer = self.entries.iter().position(closes).map(|index| index as u16);
+        let mut watched = self.watched.write().expect("no holder panics");
+        for watched in watched.iter_mut().filter(|watched| watched.trigger == trigger) {
+            watched.closer = closer;
+        }
+    }
+
+    pub fn change(&mut self, index: u16, change: impl FnOnce(&mut Rule)) -> Result<()> {
+        let rule = &mut self.entries[usize::from(index)].compiled.rule;
+        change(rule);
+        self.watched.write().expect("no holder panics")[usize::from(index)].lazy = rule.has(flag::LAZY);
+        Ok(self.kernel.tables().rules.set(index.into(), Plain(*rule), 0)?)
+    }
+
+    /// Adds a rule for some system calls or signals.
+    pub fn add_numbered(&mut self, trigger: usize, kind: EventKind, numbers: &[u32], compiled: Compiled) -> Result<()> {
+        let index = self.add(trigger, kind, compiled, None)?;
+        for number in numbers {
+            let slot = number + if kind == EventKind::Signal { FIRST_SIGNAL } else { 0 };
+            let rules = self.by_number.entry(slot).or_default();
+            let Some(free) = rules.iter_mut().find(|rule| **rule == 0) else {
+                bail!(BadInput(format!(
+                    "over {MAX_RULES_PER_NUMBER} triggers name one system call or signal; join some with ||"
+                )));
+            };
+            *free = index + 1;
+        }
+        Ok(())
+    }
+
+    pub fn arm_numbered(&self) -> Result<()> {
+        let table = &mut self.kernel.tables().by_number;
+        Ok(self.by_number.iter().try_for_each(|(&slot, rules)| table.set(slot, rules, 0))?)
+    }
+
+    pub fn of(&self, trigger: usize) -> impl Iterator<Item = (u16, &Entry)> {
+        (0..).zip(&self.entries).filter(move |(_, entry)| entry.trigger == trigger)
+    }
+}
+
+/// How far each `ret` of a function is from its entry probe, if its exits can be armed lazily.
+pub fn returns_from_entry(site: &Site) -> Option<Vec<i64>> {
+    let Site { file, placement } = site;
+    placement.lazy_obstacle.is_none().then_some(())?;
+    let entry = placement.probes.iter().find(|it| it.probe.has(ptagent_common::probe::role::ENTRY))?;
+    let entry = file.address_of(entry.offset)?;
+    placement.returns.iter().map(|&offset| Some(file.address_of(offset)?.wrapping_sub(entry) as i64)).collect()
+}

@@ -1,0 +1,167 @@
+//! Adjusts how calls are timed as they are seen: exact or lazy, and learned percentiles.
+
+use anyhow::Result;
+use ptagent_analysis::printable;
+use ptagent_common::histogram;
+use ptagent_common::rule::flag;
+
+use super::cost::TrapCost;
+use super::rules::returns_from_entry;
+use super::{MAX_LAZY_FUNCTIONS, Probes, plan};
+use crate::bpf::Counts;
+use crate::watchdog::{Health, SHORTEST_THRESHOLD};
+
+/// `auto` turns lazy when exits cost more than this share of a CPU, which is about what a watchdog does.
+const WORTH_SAVING: f64 = 0.01;
+/// A percentile is used once this many calls are expected to have exceeded it.
+const CALLS_BEYOND_PERCENTILE: f64 = 3.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Timing {
+    /// Exact, until a function is hot enough for lazy to be cheaper
+    Auto,
+    /// Probe the entry and every exit
+    Exact,
+    /// Probe the entry, and arm the exits once a call is overdue
+    Lazy,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    /// Exact, and it may yet turn lazy.
+    Undecided,
+    Exact,
+    Lazy,
+}
+
+struct State {
+    mode: Mode,
+    /// Some calls were not timed, so the histogram is not of all of them.
+    was_lazy: bool,
+    calls: u64,
+    traps: [u64; 2],
+}
+
+pub struct Tuner {
+    timing: Timing,
+    triggers: Vec<State>,
+}
+
+/// Why a trigger cannot be timed lazily.
+fn obstacle(probes: &Probes, trigger: usize, health: &Health) -> Option<String> {
+    if probes.rules.of(trigger).nth(MAX_LAZY_FUNCTIONS).is_some() {
+        return Some(format!("it matches more than {MAX_LAZY_FUNCTIONS} functions"));
+    }
+    probes.rules.of(trigger).find_map(|(_, entry)| {
+        let rule = &entry.compiled.rule;
+        let reason = match &entry.site {
+            Some(site) if plan::times_own_calls(&site.placement) => match &site.placement.lazy_obstacle {
+                Some(obstacle) => obstacle,
+                None if rule.has(flag::STUCK) || !entry.compiled.percentiles.is_empty() => {
+                    "stuck and pNN need every exit"
+                }
+                None if rule.threshold < SHORTEST_THRESHOLD => "its threshold is under 1 ms",
+                None if returns_from_entry(site).is_none() => "its exits cannot be located",
+                None if !health.has_breakpoints => "this host has no hardware breakpoints to spare",
+                None => return None,
+            },
+            _ => "it does not time a function",
+        };
+        Some(reason.to_owned())
+    })
+}
+
+impl Tuner {
+    pub fn new(timing: Timing, triggers: usize) -> Self {
+        let mode = if timing == Timing::Exact { Mode::Exact } else { Mode::Undecided };
+        Self {
+            timing,
+            triggers: (0..triggers).map(|_| State { mode, was_lazy: false, calls: 0, traps: [0; 2] }).collect(),
+        }
+    }
+
+    pub fn is_lazy(&self, trigger: usize) -> bool {
+        self.triggers[trigger].mode == Mode::Lazy
+    }
+
+    pub fn timed_every_call(&self, trigger: usize) -> bool {
+        !self.triggers[trigger].was_lazy
+    }
+
+    fn switch(&mut self, probes: &mut Probes, trigger: usize, mode: Mode, why: &str) -> Result<()> {
+        let (state, lazy) = (&mut self.triggers[trigger], mode == Mode::Lazy);
+        (state.mode, state.was_lazy) = (mode, state.was_lazy || lazy);
+        let name = probes.planner.triggers[trigger].site_name();
+        log::info!("timing {} {}: {}", printable(&name), if lazy { "lazily" } else { "exactly" }, printable(why));
+        probes.set_lazy(trigger, lazy)
+    }
+
+    /// Acts on rules that have been added.
+    pub fn apply(&mut self, probes: &mut Probes, health: &Health) -> Result<()> {
+        for trigger in 0..self.triggers.len() {
+            let mode = self.triggers[trigger].mode;
+            let has_rules = probes.rules.of(trigger).next().is_some();
+            if mode == Mode::Lazy || mode == Mode::Undecided && self.timing == Timing::Lazy && has_rules {
+                match obstacle(probes, trigger, health) {
+                    Some(why) => self.switch(probes, trigger, Mode::Exact, &why)?,
+                    None if mode == Mode::Lazy => probes.set_lazy(trigger, true)?,
+                    None => self.switch(probes, trigger, Mode::Lazy, "as --timing asks")?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Acts on what a trigger has counted in the `elapsed` nanoseconds since the last call.
+    pub fn tick(
+        &mut self,
+        probes: &mut Probes,
+        trigger: usize,
+        counts: &Counts,
+        elapsed: u64,
+        cost: Option<TrapCost>,
+        health: &Health,
+    ) -> Result<()> {
+        learn_percentiles(probes, trigger, counts)?;
+        let state = &mut self.triggers[trigger];
+        let calls = counts.calls - std::mem::replace(&mut state.calls, counts.calls);
+        let traps =
+            [0, 1].map(|kind| counts.traps[kind] - std::mem::replace(&mut state.traps[kind], counts.traps[kind]));
+        if self.timing != Timing::Auto {
+            return Ok(());
+        }
+        match (state.mode, cost, health.trouble()) {
+            (Mode::Lazy, _, Some(trouble)) => self.switch(probes, trigger, Mode::Exact, trouble),
+            (Mode::Undecided, Some(cost), None) => {
+                // Entries are the cheaper kind where there is a choice.
+                let emulated_entries = calls.min(traps[0]);
+                let exits = [traps[0] - emulated_entries, traps[1].saturating_sub(calls - emulated_entries)];
+                if (cost.of(exits) as f64) < WORTH_SAVING * elapsed as f64 {
+                    return Ok(());
+                }
+                let rate = format!("{:.0} calls a second", calls as f64 * 1e9 / elapsed as f64);
+                match obstacle(probes, trigger, health) {
+                    Some(why) => self.switch(probes, trigger, Mode::Exact, &format!("{rate}, but {why}")),
+                    None => self.switch(probes, trigger, Mode::Lazy, &rate),
+                }
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Sets each `pNN` to the top of the histogram bucket that holds it, so that no call below the percentile exceeds it.
+fn learn_percentiles(probes: &mut Probes, trigger: usize, counts: &Counts) -> Result<()> {
+    let mut changes = Vec::new();
+    for (rule, entry) in probes.rules.of(trigger) {
+        for &(term, share) in &entry.compiled.percentiles {
+            let enough = counts.timed() as f64 * (1.0 - share) >= CALLS_BEYOND_PERCENTILE;
+            let learned = histogram::quantile(&counts.histogram, share).filter(|_| enough).map(|bucket| bucket.end);
+            changes
+                .extend(learned.filter(|&it| it != entry.compiled.rule.terms[term].literal).map(|it| (rule, term, it)));
+        }
+    }
+    changes
+        .into_iter()
+        .try_for_each(|(rule, term, learned)| probes.rules.change(rule, |rule| rule.terms[term].literal = learned))
+}

@@ -1,0 +1,63 @@
+//! The recorders. Both keep scheduler records and the stacks of waits, which the eBPF programs write; PT adds a trace
+//! of every branch, and the software recorder adds stack samples.
+
+mod clock;
+pub mod freezer;
+pub mod pt;
+pub mod pt_config;
+pub mod sampler;
+pub mod schedule;
+pub mod unwind;
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::{Context, Result};
+
+use self::pt::{PtOptions, PtRecorder};
+use crate::bpf::Kernel;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Choice {
+    /// Intel PT if it can be opened, and otherwise software
+    Auto,
+    /// Every call and return
+    Pt,
+    /// Sampled stacks
+    Software,
+}
+
+#[derive(Clone)]
+pub enum Recorder {
+    Pt(Arc<Mutex<PtRecorder>>),
+    /// Samples for as long as it holds these.
+    Software {
+        _samplers: Arc<[OwnedFd]>,
+    },
+}
+
+impl Recorder {
+    /// Starts recording the processes. `bursts` says that the watchdog will sample whatever matters densely.
+    pub fn start(choice: Choice, pt: &PtOptions, pids: &[u32], kernel: &Kernel, bursts: bool) -> Result<Self> {
+        if choice != Choice::Software {
+            match PtRecorder::start(pt, pids) {
+                Ok(pt) => return Ok(Self::Pt(Arc::new(Mutex::new(pt)))),
+                Err(error) if choice == Choice::Pt => return Err(error.context("cannot record with Intel PT")),
+                Err(error) => log::info!("using the software recorder: {error:#}"),
+            }
+        }
+        let period = if bursts { sampler::SPARSE_PERIOD } else { sampler::STEADY_PERIOD };
+        let samplers =
+            sampler::sample_cpus(kernel, period).context("cannot start sampling; `ptagent doctor` says why")?;
+        Ok(Self::Software { _samplers: samplers.into() })
+    }
+
+    pub fn pt(&self) -> Option<MutexGuard<'_, PtRecorder>> {
+        if let Self::Pt(pt) = self { Some(pt.lock().expect("no holder panics")) } else { None }
+    }
+
+    /// As in `--recorder`, and as said to people.
+    pub fn names(&self) -> (&'static str, &'static str) {
+        if let Self::Pt(_) = self { ("pt", "Intel PT") } else { ("software", "software recorder") }
+    }
+}

@@ -1,0 +1,298 @@
+//! Triggers, armed in targets and kept so. Recording and `stat` are both built on this.
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use aya::maps::{MapData, RingBuf};
+use aya_log::EbpfLogger;
+use ptagent_common::control::SiteRequest;
+use ptagent_trigger::Trigger;
+use tokio::io::unix::AsyncFd;
+use tokio::time::{Interval, MissedTickBehavior};
+use zerocopy::FromBytes;
+
+use crate::bpf::{Channels, Counts, Kernel, Needs};
+use crate::cli::TargetArgs;
+use crate::probes::Probes;
+use crate::probes::cost::TrapCost;
+use crate::probes::plan::Planner;
+use crate::probes::timing::{Timing, Tuner};
+use crate::target::files::Files;
+use crate::target::launch::{self, Launched};
+use crate::target::process::Process;
+use crate::target::select::Selection;
+use crate::target::{Changes, Sideband, Targets};
+use crate::watchdog::{Janitor, Watchdog};
+use crate::{host, sys};
+
+const TICK: Duration = Duration::from_millis(100);
+const TICKS_PER_SWEEP: u64 = 10;
+
+/// Processes that ran for a moment before their probes were in place.
+#[derive(Clone, Copy, Default)]
+pub struct Late {
+    pub times: u64,
+    pub longest: u64,
+}
+
+pub enum Wakeup {
+    News,
+    Tick,
+}
+
+pub struct Session {
+    pub kernel: Arc<Kernel>,
+    pub triggers: Arc<[Trigger]>,
+    pub targets: Targets,
+    pub probes: Probes,
+    pub tuner: Tuner,
+    pub command: Option<Launched>,
+    /// Known shortly after arming, if there are uprobes.
+    pub cost: Arc<OnceLock<TrapCost>>,
+    pub late: Late,
+    pub armed_at: u64,
+    needs: Needs,
+    waits: bool,
+    watchdog: Option<Watchdog>,
+    janitor: Janitor,
+    requests: RingBuf<MapData>,
+    log: EbpfLogger<&'static dyn log::Log>,
+    /// For the targets, the requests and the log.
+    news: [AsyncFd<OwnedFd>; 3],
+    interval: Interval,
+    ticks: u64,
+    last_tick: u64,
+}
+
+/// Starts a COMMAND, held, and says which processes are meant.
+fn choose(args: &TargetArgs) -> Result<(Option<Launched>, Selection)> {
+    let command = (!args.command.is_empty()).then(|| Launched::start(&args.command)).transpose()?;
+    let selection = command.as_ref().map_or_else(|| args.selection(), |command| Selection::Pids(vec![command.pid()]));
+    Ok((command, selection))
+}
+
+fn scan(args: &TargetArgs, selection: &Selection, files: &mut Files) -> Result<Vec<Process>> {
+    let mut processes = selection.scan(files)?;
+    if !args.command.is_empty() {
+        processes.iter_mut().for_each(|process| launch::expect_libraries(process, files));
+    }
+    Ok(processes)
+}
+
+/// The processes that are meant, only to be looked at. A COMMAND never runs.
+pub fn inspect(args: &TargetArgs, files: &mut Files) -> Result<(Option<Launched>, Vec<Process>)> {
+    let (command, selection) = choose(args)?;
+    Ok((command, scan(args, &selection, files)?))
+}
+
+/// The running processes that are meant, with every site found in them.
+fn find_targets(
+    args: &TargetArgs,
+    selection: &Selection,
+    files: &mut Files,
+    planner: &mut Planner,
+) -> Result<Vec<Process>> {
+    let mut processes = scan(args, selection, files)?;
+    let with_site: Vec<bool> = processes.iter().map(|process| planner.has_site(process)).collect::<Result<_>>()?;
+    let is_open = matches!(selection, Selection::WithSite { .. });
+    if processes.is_empty() && !args.wait {
+        bail!("no such process is running; check the TARGET, share its PID namespace, or give --wait");
+    }
+    if !(args.wait && (is_open || processes.is_empty() || !args.command.is_empty())) {
+        planner.check_found(&processes)?;
+    }
+    let mut with_site = with_site.into_iter();
+    processes.retain(|_| with_site.next() == Some(true) || !is_open);
+    selection.check_breadth(&processes)?;
+    Ok(processes)
+}
+
+impl Session {
+    /// Finds the targets and loads the kernel side. Nothing is probed yet. Also returns the ring of hits.
+    pub fn open(
+        args: &TargetArgs,
+        triggers: Vec<Trigger>,
+        needs: Needs,
+        timing: Timing,
+    ) -> Result<(Self, RingBuf<MapData>)> {
+        host::check_kernel()?;
+        host::check_privileges()?;
+        host::check_proc()?;
+        // Before the limits are raised, which it would inherit.
+        let (command, selection) = choose(args)?;
+        host::raise_limits();
+        let triggers: Arc<[Trigger]> = triggers.into();
+        let (mut files, mut planner) = (Files::new(&args.debug_dir), Planner::new(triggers.clone()));
+        let (found, loaded) = std::thread::scope(|scope| {
+            let loading = scope.spawn(|| Kernel::load(needs));
+            let found =
+                Sideband::open().and_then(|it| Ok((it, find_targets(args, &selection, &mut files, &mut planner)?)));
+            (found, loading.join().expect("loading does not panic"))
+        });
+        let ((sideband, processes), (kernel, Channels { hits, requests, log, calls })) = (found?, loaded?);
+
+        let kernel = Arc::new(kernel);
+        let mut targets = Targets::new(selection, files, sideband, kernel.clone())?;
+        processes.into_iter().try_for_each(|process| targets.adopt(process))?;
+        let mut probes = Probes::new(planner, kernel.clone())?;
+        targets.processes.values().try_for_each(|process| probes.prepare(process, &targets.processes))?;
+        let mut interval = tokio::time::interval_at(tokio::time::Instant::now() + TICK, TICK);
+        interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let session = Self {
+            tuner: Tuner::new(timing, triggers.len()),
+            news: [sys::watch_readable(&targets)?, sys::watch_readable(&requests)?, sys::watch_readable(&log)?],
+            requests,
+            log,
+            janitor: Janitor(calls),
+            cost: Arc::default(),
+            late: Late::default(),
+            waits: args.wait,
+            watchdog: None,
+            armed_at: 0,
+            ticks: 0,
+            last_tick: 0,
+            kernel,
+            triggers,
+            targets,
+            probes,
+            command,
+            needs,
+            interval,
+        };
+        Ok((session, hits))
+    }
+
+    /// Attaches the probes. A COMMAND is still held.
+    pub fn arm(&mut self, bursts: bool) -> Result<()> {
+        if self.needs.timed {
+            self.watchdog = Some(Watchdog::start(self.kernel.clone(), self.probes.rules.watched.clone(), bursts)?);
+        }
+        self.probes.rules.arm_numbered()?;
+        self.rules_changed()?;
+        self.targets.processes.values().try_for_each(|process| self.probes.attach(process))?;
+        self.armed_at = sys::now();
+        (self.targets.settled, self.last_tick) = (self.armed_at, self.armed_at);
+        if self.needs.uprobes {
+            let (kernel, cost) = (self.kernel.clone(), self.cost.clone());
+            std::thread::Builder::new().spawn(move || match TrapCost::measure(&kernel) {
+                Ok(measured) => drop(cost.set(measured)),
+                Err(error) => log::warn!("the cost of a probe is unknown, so timing stays exact: {error:#}"),
+            })?;
+        }
+        Ok(())
+    }
+
+    fn rules_changed(&mut self) -> Result<()> {
+        let Some(watchdog) = &self.watchdog else { return Ok(()) };
+        watchdog.nudge();
+        self.tuner.apply(&mut self.probes, &watchdog.health)
+    }
+
+    /// Waits until there is something for [`Session::handle`] to do. It is safe to cancel.
+    pub async fn wakeup(&mut self) -> Result<Wakeup> {
+        let [targets, requests, log] = &self.news;
+        let ready = tokio::select! {
+            ready = targets.readable() => ready,
+            ready = requests.readable() => ready,
+            ready = log.readable() => ready,
+            _ = self.interval.tick() => return Ok(Wakeup::Tick),
+        };
+        ready?.clear_ready();
+        Ok(Wakeup::News)
+    }
+
+    /// Returns how the targets have changed. They are brought up to date whatever the reason.
+    pub fn handle(&mut self, wakeup: &Wakeup) -> Result<Changes> {
+        let changes = self.follow_targets()?;
+        while let Some(request) = self.requests.next().and_then(|it| SiteRequest::read_from_bytes(&it).ok()) {
+            self.probes.add_return_site(request, &self.targets.processes);
+        }
+        self.log.flush();
+        if let Wakeup::Tick = wakeup {
+            self.tick()?;
+        }
+        Ok(changes)
+    }
+
+    fn follow_targets(&mut self) -> Result<Changes> {
+        let warn = |error: anyhow::Error| log::warn!("{error:#}");
+        let planner = &mut self.probes.planner;
+        let changes = self.targets.update(|process| planner.has_site(process).map_err(warn) == Ok(true))?;
+        let new =
+            changes.adopted.iter().chain(changes.forked.iter().map(|(_, child)| child)).chain(&changes.loaded_code);
+        for process in Vec::from_iter(new.filter_map(|pid| self.targets.processes.get(pid).cloned())) {
+            let rules = self.probes.rules.entries.len();
+            self.probes.prepare(&process, &self.targets.processes).unwrap_or_else(warn);
+            if self.probes.rules.entries.len() != rules {
+                self.rules_changed()?;
+            }
+            let unprobed_since = self.probes.unprobed_since(&process);
+            if process.is_alive() {
+                self.probes.attach(&process).unwrap_or_else(warn);
+            }
+            if let Some(since) = unprobed_since {
+                self.late = Late { times: self.late.times + 1, longest: self.late.longest.max(sys::now() - since) };
+            }
+        }
+        changes.ended.iter().for_each(|&pid| self.probes.attachments.remove_process(pid));
+        Ok(changes)
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        let now = sys::now();
+        let elapsed = now - std::mem::replace(&mut self.last_tick, now);
+        self.probes.attachments.narrow_if_shared()?;
+        if let Some(watchdog) = &self.watchdog {
+            for (trigger, counts) in self.counts().iter().enumerate() {
+                self.tuner.tick(
+                    &mut self.probes,
+                    trigger,
+                    counts,
+                    elapsed,
+                    self.cost.get().copied(),
+                    &watchdog.health,
+                )?;
+            }
+        }
+        self.ticks += 1;
+        if self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
+            let is_alive = |pid| self.targets.processes.get(&pid).is_none_or(|process| process.is_alive());
+            self.janitor.sweep(&self.kernel, &self.probes.rules.watched.read().expect("no holder panics"), is_alive);
+            self.targets.tidy();
+            self.probes.planner.tidy(|file| self.probes.attachments.knows(file));
+        }
+        Ok(())
+    }
+
+    /// Whether there are targets, or there may be later.
+    pub fn expects_targets(&self) -> bool {
+        self.targets.alive().next().is_some() || self.waits && self.targets.may_grow()
+    }
+
+    /// For each trigger.
+    pub fn counts(&self) -> Vec<Counts> {
+        (0..self.triggers.len()).map(|trigger| self.kernel.counts(trigger)).collect()
+    }
+
+    /// Nanoseconds that uprobes have cost the targets, from the traps counted and the measured cost of one.
+    pub fn overhead(&self, counts: &[Counts]) -> Option<u64> {
+        self.cost.get().map(|cost| counts.iter().map(|counts| cost.of(counts.traps)).sum())
+    }
+
+    /// Settles the accounts and takes every probe out, in the background. Returns the final counts.
+    pub fn disarm(&mut self) -> Vec<Counts> {
+        self.watchdog.take().into_iter().for_each(Watchdog::stop);
+        self.janitor.finish(&self.kernel, &self.probes.rules.watched.read().expect("no holder panics"), sys::now());
+        // Read first: probes do not all go at once, so calls meanwhile look untimed.
+        let counts = self.counts();
+        self.probes.attachments.close();
+        counts
+    }
+
+    /// Lets go of everything but a COMMAND.
+    pub fn close(mut self) -> Option<Launched> {
+        self.command.take()
+    }
+}

@@ -1,0 +1,47 @@
+//! The agent's only unsafe code: kernel interfaces that no dependency wraps.
+
+#![expect(unsafe_code, reason = "raw system calls and memory that the kernel shares")]
+
+pub mod bpf;
+pub mod decoy;
+pub mod perf;
+pub mod process;
+pub mod shared;
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::time::{ClockId, clock_gettime};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Nanoseconds on `CLOCK_MONOTONIC`, the clock of the eBPF programs and of snapshots.
+pub fn now() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Reads the time stamp counter once every earlier instruction has finished.
+pub fn tsc() -> u64 {
+    // SAFETY: every x86-64 CPU has both instructions.
+    unsafe {
+        std::arch::x86_64::_mm_lfence();
+        std::arch::x86_64::_rdtsc()
+    }
+}
+
+fn check(result: i64) -> io::Result<i64> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// A path that names an open file, whatever has become of its own name.
+pub fn path_of(file: &impl std::os::fd::AsRawFd) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+/// Lets tokio wait until a descriptor is readable.
+pub fn watch_readable(source: impl std::os::fd::AsFd) -> io::Result<AsyncFd<OwnedFd>> {
+    let copy = source.as_fd().try_clone_to_owned()?;
+    // SAFETY: the `AsyncFd` owns the copy, so that stays open and the same for as long as it is registered.
+    Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
+}

@@ -1,0 +1,267 @@
+//! One process: its threads, and what code it had where and when.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::files::{FileName, Files, MappedFile, Root};
+
+pub const FOREVER: u64 = u64::MAX;
+
+#[derive(Clone)]
+pub enum Backing {
+    File(Arc<MappedFile>),
+    Unreadable(PathBuf),
+    Vdso,
+    Uprobes,
+    Anonymous,
+}
+
+#[derive(Clone)]
+pub struct Mapping {
+    pub addresses: Range<u64>,
+    pub offset: u64,
+    pub backing: Backing,
+    pub lifetime: Range<u64>,
+}
+
+impl Mapping {
+    pub fn file(&self) -> Option<&Arc<MappedFile>> {
+        if let Backing::File(file) = &self.backing { Some(file) } else { None }
+    }
+
+    pub fn offset_of(&self, address: u64) -> u64 {
+        address - self.addresses.start + self.offset
+    }
+}
+
+/// An executable mapping as the kernel reports it.
+pub struct Mapped {
+    pub addresses: Range<u64>,
+    pub offset: u64,
+    pub inode: u64,
+    pub name: PathBuf,
+}
+
+#[derive(Clone)]
+pub struct Thread {
+    pub name: String,
+    pub ended: u64,
+}
+
+#[derive(Clone)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    pub root: Root,
+    pub threads: BTreeMap<u32, Thread>,
+    /// Oldest first.
+    pub mappings: Vec<Mapping>,
+    /// Libraries that it is about to load.
+    pub expected: Vec<Arc<MappedFile>>,
+    /// From when it became a target until it ended.
+    pub watched: Range<u64>,
+}
+
+pub fn thread_ids(pid: u32) -> io::Result<Vec<u32>> {
+    numbered_entries(&format!("/proc/{pid}/task"))
+}
+
+pub fn numbered_entries(directory: &str) -> io::Result<Vec<u32>> {
+    Ok(std::fs::read_dir(directory)?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
+}
+
+fn thread_name(pid: u32, tid: u32) -> String {
+    let name = std::fs::read(format!("/proc/{pid}/task/{tid}/comm")).unwrap_or_default();
+    String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
+}
+
+/// Parses a line of /proc/PID/maps, if it is for code. The name may be any bytes, which rules out a reader of text.
+fn parse_mapping(line: &[u8]) -> Option<Mapped> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut text = || str::from_utf8(fields.next()?).ok();
+    let (range, permissions, offset, _device, inode) = (text()?, text()?, text()?, text()?, text()?);
+    let (hex, (start, end)) = (|digits| u64::from_str_radix(digits, 16).ok(), range.split_once('-')?);
+    permissions.contains('x').then_some(Mapped {
+        addresses: hex(start)?..hex(end)?,
+        offset: hex(offset)?,
+        inode: inode.parse().ok()?,
+        name: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
+    })
+}
+
+/// A process's executable mappings. They are read through a thread that is alive, which the first need not be.
+pub fn code_mappings(pid: u32) -> io::Result<(u32, Vec<Mapped>)> {
+    for tid in thread_ids(pid)? {
+        let maps = match std::fs::read(format!("/proc/{tid}/maps")) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
+            maps => maps.unwrap_or_default(),
+        };
+        if !maps.is_empty() {
+            return Ok((tid, maps.split(|&byte| byte == b'\n').filter_map(parse_mapping).collect()));
+        }
+    }
+    Err(io::ErrorKind::NotFound.into())
+}
+
+impl Process {
+    pub fn scan(pid: u32, files: &mut Files) -> io::Result<Self> {
+        let (tid, mappings) = code_mappings(pid)?;
+        let mut process = Self {
+            pid,
+            name: thread_name(pid, pid),
+            root: Root::of(tid)?,
+            threads: BTreeMap::new(),
+            mappings: Vec::new(),
+            expected: Vec::new(),
+            watched: 0..FOREVER,
+        };
+        process.update(&mappings, files)?;
+        Ok(process)
+    }
+
+    /// Catches up after side-band records were lost.
+    pub fn rescan(&mut self, files: &mut Files) -> io::Result<()> {
+        self.update(&code_mappings(self.pid)?.1, files)
+    }
+
+    fn update(&mut self, mappings: &[Mapped], files: &mut Files) -> io::Result<()> {
+        for mapped in mappings {
+            self.map(mapped, 0, files);
+        }
+        for tid in thread_ids(self.pid)? {
+            self.threads.insert(tid, Thread { name: thread_name(self.pid, tid), ended: FOREVER });
+        }
+        Ok(())
+    }
+
+    pub fn map(&mut self, mapped: &Mapped, time: u64, files: &mut Files) {
+        let Mapped { addresses, offset, inode, name } = mapped;
+        let backing = match name.as_os_str().as_bytes() {
+            b"[vdso]" => Backing::Vdso,
+            b"[vsyscall]" | b"[stack]" | b"[heap]" => return,
+            name if name.starts_with(b"[uprobes") => Backing::Uprobes,
+            _ if *inode == 0 => Backing::Anonymous,
+            _ => self.open(&FileName { path: name, inode: *inode, addresses: addresses.clone() }, files),
+        };
+        let offset = if *inode == 0 { 0 } else { *offset };
+        let new = Mapping { addresses: addresses.clone(), offset, backing, lifetime: time..FOREVER };
+        let covers = |outer: &Range<u64>, inner: &Range<u64>| outer.start <= inner.start && inner.end <= outer.end;
+        let repeats = |old: &Mapping| {
+            covers(&old.addresses, addresses)
+                && match (&old.backing, &new.backing) {
+                    (Backing::File(a), Backing::File(b)) => a.id == b.id && old.offset_of(addresses.start) == offset,
+                    (a, b) => std::mem::discriminant(a) == std::mem::discriminant(b),
+                }
+        };
+        // A JIT compiler reports the same pages over and over as it changes their protection.
+        if self.mapping_at(addresses.start, FOREVER - 1).is_some_and(repeats) {
+            return;
+        }
+        for old in self.mappings.iter_mut().filter(|old| covers(addresses, &old.addresses)) {
+            old.lifetime.end = old.lifetime.end.min(time);
+        }
+        self.mappings.push(new);
+    }
+
+    fn open(&self, name: &FileName, files: &mut Files) -> Backing {
+        files.open_mapped(self.pid, &self.root, name).map_or_else(
+            |error| {
+                log::debug!("cannot open {:?} of pid {}: {error}", name.path, self.pid);
+                Backing::Unreadable(name.path.to_owned())
+            },
+            Backing::File,
+        )
+    }
+
+    pub fn forked(&self, pid: u32, parent_tid: u32, time: u64) -> Self {
+        let name = self.thread_name(parent_tid);
+        Self {
+            pid,
+            root: self.root.clone(),
+            threads: [(pid, Thread { name: name.clone(), ended: FOREVER })].into(),
+            name,
+            mappings: self.current_mappings().cloned().collect(),
+            expected: Vec::new(),
+            watched: time..FOREVER,
+        }
+    }
+
+    pub fn exec(&mut self, time: u64) {
+        for mapping in &mut self.mappings {
+            mapping.lifetime.end = mapping.lifetime.end.min(time);
+        }
+        self.expected.clear();
+        if let Ok(root) = Root::of(self.pid) {
+            self.root = root;
+        }
+    }
+
+    pub fn thread_name(&self, tid: u32) -> String {
+        self.threads.get(&tid).map_or(&self.name, |thread| &thread.name).clone()
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.watched.end == FOREVER
+    }
+
+    pub fn current_mappings(&self) -> impl Iterator<Item = &Mapping> {
+        self.mappings.iter().filter(|mapping| mapping.lifetime.end == FOREVER)
+    }
+
+    /// The files that it runs or is about to, some perhaps more than once.
+    pub fn files(&self) -> impl Iterator<Item = &Arc<MappedFile>> {
+        self.current_mappings().filter_map(Mapping::file).chain(&self.expected)
+    }
+
+    pub fn unreadable_files(&self) -> impl Iterator<Item = &Path> {
+        self.current_mappings()
+            .filter_map(|it| if let Backing::Unreadable(path) = &it.backing { Some(&**path) } else { None })
+    }
+
+    pub fn mapping_at(&self, address: u64, time: u64) -> Option<&Mapping> {
+        self.mappings.iter().rfind(|mapping| mapping.addresses.contains(&address) && mapping.lifetime.contains(&time))
+    }
+
+    /// Where a byte of a file was at some time.
+    pub fn address_of(&self, file: &MappedFile, offset: u64, time: u64) -> Option<u64> {
+        self.mappings.iter().rev().find_map(|mapping| {
+            let address = mapping.addresses.start.checked_add(offset.checked_sub(mapping.offset)?)?;
+            let holds = mapping.file()?.id == file.id && mapping.addresses.contains(&address);
+            (holds && mapping.lifetime.contains(&time)).then_some(address)
+        })
+    }
+
+    /// Forgets the threads and mappings that were gone before this time.
+    pub fn forget_before(&mut self, time: u64) {
+        self.threads.retain(|_, thread| thread.ended >= time);
+        self.mappings.retain(|mapping| mapping.lifetime.end >= time);
+    }
+}
+
+/// Reads a word of another process's memory.
+pub fn read_word(pid: u32, address: u64) -> nix::Result<u64> {
+    use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+    let mut word = [0; 8];
+    let remote = [RemoteIoVec { base: address as usize, len: word.len() }];
+    process_vm_readv(nix::unistd::Pid::from_raw(pid as i32), &mut [io::IoSliceMut::new(&mut word)], &remote)?;
+    Ok(u64::from_ne_bytes(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mapped_name_may_hold_spaces_and_any_bytes() {
+        let mapped = parse_mapping(b"7f00-7f80 r-xp 00001000 fe:00 42        /opt/my app/l\xe9b.so").unwrap();
+        assert_eq!((mapped.addresses, mapped.offset, mapped.inode), (0x7f00..0x7f80, 0x1000, 42));
+        assert_eq!(mapped.name.as_os_str().as_bytes(), b"/opt/my app/l\xe9b.so");
+        assert!(parse_mapping(b"7f00-7f80 rw-p 00001000 fe:00 42 /data").is_none());
+        assert_eq!(parse_mapping(b"7f00-7f80 rwxp 00000000 00:00 0 ").unwrap().inode, 0);
+    }
+}

@@ -1,0 +1,163 @@
+//! Which processes the user means.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use ptagent_analysis::printable;
+
+use super::files::Files;
+use super::process::{Process, numbered_entries};
+use crate::exit::BadInput;
+
+/// With no TARGET, more different programs than this are taken for a mistake.
+const MAX_PROGRAMS: usize = 8;
+
+#[derive(Clone, Debug)]
+pub enum Selection {
+    Pids(Vec<u32>),
+    /// A path as the process sees it, or a file name.
+    Executable(PathBuf),
+    /// A directory of the cgroup file system.
+    Cgroup(PathBuf),
+    /// Every process that has a trigger's site.
+    WithSite {
+        any_number: bool,
+    },
+}
+
+pub fn visible_pids() -> Vec<u32> {
+    let mut pids = numbered_entries("/proc").unwrap_or_default();
+    pids.retain(|&pid| pid != std::process::id());
+    pids
+}
+
+pub fn executable(pid: u32) -> PathBuf {
+    format!("/proc/{pid}/exe").into()
+}
+
+fn runs(pid: u32, wanted: &Path) -> bool {
+    let Ok(actual) = executable(pid).read_link() else { return false };
+    let actual = actual.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or(&*actual, Path::new);
+    actual == wanted
+        || actual.file_name() == Some(wanted.as_os_str())
+        || wanted.canonicalize().is_ok_and(|it| it == actual)
+}
+
+fn cgroup_members(directory: &Path, members: &mut BTreeSet<u32>) -> std::io::Result<()> {
+    members.extend(
+        std::fs::read_to_string(directory.join("cgroup.procs"))?.lines().filter_map(|it| it.parse::<u32>().ok()),
+    );
+    for entry in directory.read_dir()?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+        // A group can be removed while it is read.
+        let _ = cgroup_members(&entry.path(), members);
+    }
+    Ok(())
+}
+
+/// The processes, with their children and theirs.
+fn with_descendants(mut pids: BTreeSet<u32>) -> BTreeSet<u32> {
+    let mut children = BTreeMap::<u32, Vec<u32>>::new();
+    for pid in visible_pids() {
+        if let Ok(stat) = procfs::process::Process::new(pid as i32).and_then(|process| process.stat()) {
+            children.entry(stat.ppid as u32).or_default().push(pid);
+        }
+    }
+    let mut parents = Vec::from_iter(pids.iter().copied());
+    while let Some(parent) = parents.pop() {
+        parents.extend(children.remove(&parent).into_iter().flatten().filter(|&child| pids.insert(child)));
+    }
+    pids
+}
+
+/// The process that a thread belongs to.
+fn process_of(tid: u32) -> Result<u32> {
+    let status = procfs::process::Process::new(tid as i32).and_then(|process| process.status());
+    match status.map(|status| status.tgid as u32) {
+        Ok(pid) if pid == std::process::id() => bail!(BadInput(format!("pid {pid} is ptagent itself; name another"))),
+        Ok(pid) => Ok(pid),
+        Err(_) => Err(gone(tid)),
+    }
+}
+
+fn gone(pid: u32) -> anyhow::Error {
+    anyhow!("no process with pid {pid} is running; check it with `ps`, in this PID namespace")
+}
+
+impl Selection {
+    /// Whether a process that appears later may be meant, without looking at its code.
+    pub fn admits(&self, pid: u32) -> bool {
+        pid != std::process::id()
+            && match self {
+                Self::Pids(_) => false,
+                Self::Executable(path) => runs(pid, path),
+                Self::Cgroup(directory) => {
+                    let mut members = BTreeSet::new();
+                    cgroup_members(directory, &mut members).is_ok() && members.contains(&pid)
+                }
+                Self::WithSite { .. } => true,
+            }
+    }
+
+    /// The running processes that may be meant.
+    pub fn scan(&self, files: &mut Files) -> Result<Vec<Process>> {
+        let mut named = BTreeSet::new();
+        let pids = match self {
+            Self::Pids(pids) => {
+                named = pids.iter().map(|&pid| process_of(pid)).collect::<Result<_>>()?;
+                with_descendants(named.clone())
+            }
+            Self::Executable(path) => {
+                with_descendants(visible_pids().into_iter().filter(|&it| runs(it, path)).collect())
+            }
+            Self::Cgroup(directory) => {
+                let mut members = BTreeSet::new();
+                cgroup_members(directory, &mut members).map_err(|error| {
+                    BadInput(format!(
+                        "cannot read cgroup {directory:?}: {error}; give a directory under /sys/fs/cgroup"
+                    ))
+                })?;
+                members.retain(|&pid| pid != 0 && pid != std::process::id());
+                members
+            }
+            Self::WithSite { .. } => visible_pids().into_iter().collect(),
+        };
+        let (mut processes, mut denied) = (Vec::new(), 0);
+        for pid in pids {
+            match Process::scan(pid, files) {
+                Ok(process) => processes.push(process),
+                Err(error) if error.kind() == ErrorKind::PermissionDenied && named.contains(&pid) => {
+                    bail!(
+                        "cannot read the mappings of pid {pid}: {error}; run ptagent with sudo, or grant CAP_SYS_PTRACE"
+                    )
+                }
+                Err(_) if named.contains(&pid) => return Err(gone(pid)),
+                Err(error) => denied += usize::from(error.kind() == ErrorKind::PermissionDenied),
+            }
+        }
+        if denied > 0 {
+            log::warn!(
+                "{denied} processes are left out because they cannot be read; grant CAP_SYS_PTRACE to include them"
+            );
+        }
+        Ok(processes)
+    }
+
+    /// Refuses a choice that was left to ptagent and came out too wide.
+    pub fn check_breadth(&self, processes: &[Process]) -> Result<()> {
+        let Self::WithSite { any_number: false } = self else { return Ok(()) };
+        let mut programs = BTreeMap::new();
+        for process in processes {
+            programs.entry(executable(process.pid).read_link().unwrap_or_default()).or_insert(process.pid);
+        }
+        if programs.len() <= MAX_PROGRAMS {
+            return Ok(());
+        }
+        let line = |(path, pid): (&PathBuf, _)| format!("\n  {pid:>7}  {}", printable(&path.to_string_lossy()));
+        let (count, list) = (programs.len(), String::from_iter(programs.iter().map(line)));
+        bail!(BadInput(format!(
+            "{count} different programs match; choose with -p, --exe or --cgroup, or give --all:{list}"
+        )))
+    }
+}

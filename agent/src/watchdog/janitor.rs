@@ -1,0 +1,61 @@
+//! The slow counterpart of the watchdog: goes through the kernel's whole table of calls, not the index of it.
+
+use aya::maps::{HashMap, MapData};
+use ptagent_common::MAX_OPEN_CALLS;
+use ptagent_common::call::{Call, CallKey, UNWATCHED, paired, state};
+
+use super::Watched;
+use super::liveness::OpenCall;
+use crate::bpf::Kernel;
+use crate::sys::bpf::Plain;
+
+pub struct Janitor(pub HashMap<MapData, Plain<CallKey>, Plain<Call>>);
+
+impl Janitor {
+    fn records(&self) -> Vec<(OpenCall, Call)> {
+        // The walk starts over whenever its place is deleted, so it is bounded.
+        let records = self.0.iter().take(2 * MAX_OPEN_CALLS).flatten().map(|(Plain(key), Plain(call))| (key, call));
+        let open = |(key, call): (CallKey, Call)| {
+            (OpenCall { key, tid: call.tid, start: call.start, return_address: call.return_address }, call)
+        };
+        rustc_hash::FxHashMap::from_iter(records).into_iter().map(open).collect()
+    }
+
+    /// Judges `stuck` for calls that found no room in the index, and deletes records that nothing will use again.
+    pub fn sweep(&mut self, kernel: &Kernel, rules: &[Watched], is_alive: impl Fn(u32) -> bool) {
+        let records = self.records();
+        // Deleting races with a new call in the same place, so a live process's records stay until room is short.
+        let crowded = records.len() > MAX_OPEN_CALLS / 4;
+        for (mut open, call) in records {
+            let Some(rule) = rules.get(usize::from(call.rule)) else { continue };
+            if open.key.kind == paired::BY_THREAD {
+                open.tid = open.key.place as u32;
+            }
+            let closed_span = open.key.kind == paired::SPAN && call.start == 0;
+            if !is_alive(open.key.pid) || crowded && (closed_span || open.has_vanished()) {
+                if self.0.remove(&Plain(open.key)).is_ok() && is_unjudged(&call, rule) {
+                    kernel.count_untimed(rule.trigger);
+                }
+            } else if rule.stuck && call.way == UNWATCHED && is_unjudged(&call, rule) && !open.is_over(kernel) {
+                let judge = if open.key.kind == paired::SPAN { rule.closer } else { Some(call.rule) };
+                judge.map(|judge| kernel.judge_stuck(open.key, call.start, judge));
+            }
+        }
+    }
+
+    /// Counts the calls that are still open and old enough to have fired.
+    pub fn finish(&self, kernel: &Kernel, rules: &[Watched], now: u64) {
+        for (_, call) in self.records() {
+            let old = |rule: &&Watched| now.saturating_sub(call.start) >= rule.threshold.max(super::SHORTEST_THRESHOLD);
+            if let Some(rule) = rules.get(usize::from(call.rule)).filter(old).filter(|rule| is_unjudged(&call, rule)) {
+                kernel.count_untimed(rule.trigger);
+            }
+        }
+    }
+}
+
+/// Whether the call is open, and nothing else accounts for it. The watchdog does for the lazy ones in its index.
+fn is_unjudged(call: &Call, rule: &Watched) -> bool {
+    let lazy = call.state & state::LAZY != 0 || rule.lazy;
+    call.start != 0 && call.fired == 0 && (!lazy || call.way == UNWATCHED)
+}

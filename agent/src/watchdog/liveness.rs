@@ -1,0 +1,60 @@
+//! Tells when a call is over although its exit was not seen: it was unwound, or its exits were not armed.
+
+use nix::errno::Errno;
+use ptagent_common::call::{CallKey, paired};
+
+use crate::bpf::Kernel;
+use crate::target::process::read_word;
+
+/// A stack pointer further than this above a frame is taken to be on another stack.
+const SAME_STACK_BYTES: u64 = 64 << 10;
+/// How far back in the ring a running thread's latest sample is looked for.
+const RECENT_STACKS: usize = 64;
+
+pub struct OpenCall {
+    pub key: CallKey,
+    /// The thread on which it began.
+    pub tid: u32,
+    pub start: u64,
+    pub return_address: u64,
+}
+
+impl OpenCall {
+    /// Where its return address is now.
+    fn slot(&self) -> nix::Result<Option<u64>> {
+        let CallKey { place, depth, pid, .. } = self.key;
+        Ok(match self.key.kind {
+            paired::BY_SLOT => Some(place),
+            paired::BY_GOROUTINE => Some(read_word(pid, place + 8)?.wrapping_sub(depth)),
+            _ => None,
+        })
+    }
+
+    /// Whether its frame has been overwritten or has gone, or the thread that it is bound to has.
+    pub fn has_vanished(&self) -> bool {
+        let (pid, tid) = (self.key.pid, self.tid);
+        let exists = |tid| std::fs::exists(format!("/proc/{pid}/task/{tid}")).unwrap_or(true);
+        match self.slot().and_then(|slot| slot.map(|slot| read_word(pid, slot)).transpose()) {
+            Ok(Some(word)) => word != self.return_address,
+            Err(Errno::EFAULT) => true,
+            _ => !exists(if self.key.kind == paired::BY_THREAD { tid } else { pid }),
+        }
+    }
+
+    /// These checks can prove a call over, never that it is running.
+    pub fn is_over(&self, kernel: &Kernel) -> bool {
+        let above = |sp: u64| sp.checked_sub(self.key.place).is_some_and(|by| (1..=SAME_STACK_BYTES).contains(&by));
+        self.has_vanished() || self.key.kind == paired::BY_SLOT && self.stack_pointer(kernel).is_some_and(above)
+    }
+
+    /// The thread's stack pointer at some time since the call began: now if it is blocked, else at its latest sample.
+    fn stack_pointer(&self, kernel: &Kernel) -> Option<u64> {
+        let state = std::fs::read_to_string(format!("/proc/{}/task/{}/syscall", self.key.pid, self.tid));
+        let blocked_at =
+            || u64::from_str_radix(state.as_ref().ok()?.split(' ').nth_back(1)?.strip_prefix("0x")?, 16).ok();
+        blocked_at().or_else(|| {
+            let mut recent = kernel.rings.recent_stacks(kernel.control()).take(RECENT_STACKS);
+            recent.find(|stack| stack.tid == self.tid && stack.time > self.start).map(|stack| stack.sp)
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! A real-time thread that sees a slow call while it is still running. It arms the call's exits if they are timed
+//! lazily, samples its thread densely, and has `stuck` judged.
+
+mod burst;
+mod janitor;
+mod liveness;
+mod patrol;
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, RwLock};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::Result;
+use perf_event::Builder;
+use perf_event::events::Breakpoint;
+use ptagent_common::rule::{Rule, flag};
+
+pub use self::janitor::Janitor;
+use self::patrol::Patrol;
+use crate::bpf::{Kernel, PerfProgram};
+use crate::sys;
+
+/// Calls with a shorter threshold are not watched: the ticks would cost more than they give.
+pub const SHORTEST_THRESHOLD: u64 = 1_000_000;
+const LONGEST_TICK: u64 = 25_000_000;
+/// This many ticks that come too late for a lazily timed call, within the period, are trouble.
+const LATE_TICKS: (usize, u64) = (3, 10_000_000_000);
+
+/// What the watchdog needs to know of a rule.
+pub struct Watched {
+    pub trigger: usize,
+    pub lazy: bool,
+    /// For the rules of a span, the one that closes it.
+    pub closer: Option<u16>,
+    threshold: u64,
+    stuck: bool,
+    /// How far each `ret` is from the entry probe.
+    returns: Vec<i64>,
+}
+
+pub type WatchedRules = Arc<RwLock<Vec<Watched>>>;
+
+impl Watched {
+    pub fn new(rule: &Rule, returns: Vec<i64>) -> Self {
+        let (trigger, threshold) = (rule.trigger.into(), rule.threshold);
+        Self { trigger, lazy: false, closer: None, threshold, stuck: rule.has(flag::STUCK), returns }
+    }
+
+    pub fn is_watched(&self) -> bool {
+        self.threshold >= SHORTEST_THRESHOLD
+    }
+
+    /// The age at which a call is first looked at.
+    fn overdue_after(&self) -> u64 {
+        if self.is_watched() { self.threshold / 4 } else { LONGEST_TICK }
+    }
+}
+
+/// Whether the watchdog can be relied on.
+#[derive(Default)]
+pub struct Health {
+    pub has_breakpoints: bool,
+    real_time: AtomicBool,
+    runs_late: AtomicBool,
+    overwhelmed: AtomicBool,
+}
+
+impl Health {
+    pub fn trouble(&self) -> Option<&'static str> {
+        if !self.real_time.load(Relaxed) {
+            Some("the watchdog may not use SCHED_FIFO")
+        } else if self.runs_late.load(Relaxed) {
+            Some("the watchdog keeps running late")
+        } else {
+            self.overwhelmed.load(Relaxed).then_some("the watchdog cannot follow every call")
+        }
+    }
+}
+
+pub struct Watchdog {
+    pub health: Arc<Health>,
+    /// Each message makes it look at the rules anew.
+    nudge: mpsc::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+fn arm_breakpoint(kernel: &Kernel, tid: u32, address: u64, rule: u16) -> std::io::Result<OwnedFd> {
+    let mut event = Builder::new(Breakpoint::execute(address));
+    kernel.attach_perf(PerfProgram::LazyExit(rule), event.observe_pid(tid as i32).sample_period(1))
+}
+
+/// Fails if hardware breakpoints cannot be had.
+pub fn try_breakpoint(kernel: &Kernel) -> std::io::Result<()> {
+    arm_breakpoint(kernel, std::process::id(), 0x1000, 0).map(drop)
+}
+
+impl Watchdog {
+    pub fn start(kernel: Arc<Kernel>, rules: WatchedRules, bursts: bool) -> Result<Self> {
+        // One per-thread event is kept open, because opening the first on a machine waits milliseconds for every CPU.
+        let standing = Builder::new(perf_event::events::Software::DUMMY).build()?;
+        let health = Arc::new(Health { has_breakpoints: try_breakpoint(&kernel).is_ok(), ..Health::default() });
+        let (nudge, nudged) = mpsc::channel();
+        let shared = health.clone();
+        let thread = std::thread::Builder::new().name("watchdog".into()).spawn(move || {
+            let _standing = standing;
+            shared.real_time.store(sys::process::set_real_time(true).is_ok(), Relaxed);
+            run(Patrol::new(&kernel, &shared, bursts), &rules, &shared, &nudged);
+        })?;
+        Ok(Self { health, nudge, thread })
+    }
+
+    /// Tells it that the rules have changed, since it may be asleep for longer than a new one allows.
+    pub fn nudge(&self) {
+        let _ = self.nudge.send(());
+    }
+
+    /// Stops it, once it has counted the lazily timed calls that it cannot vouch for.
+    pub fn stop(self) {
+        drop(self.nudge);
+        let _ = self.thread.join();
+    }
+}
+
+fn run(mut patrol: Patrol, rules: &WatchedRules, health: &Health, nudged: &mpsc::Receiver<()>) {
+    let mut late_ticks = Vec::new();
+    let mut last = sys::now();
+    loop {
+        let (now, guard) = (sys::now(), rules.read().expect("no holder panics"));
+        // A call is first seen up to a tick after it is overdue, so a gap of three ticks can hide one.
+        if guard.iter().any(|rule| rule.lazy && now - last > rule.threshold - rule.overdue_after()) {
+            late_ticks.retain(|&time| now - time < LATE_TICKS.1);
+            late_ticks.push(now);
+            health.runs_late.fetch_or(late_ticks.len() >= LATE_TICKS.0, Relaxed);
+        }
+        last = now;
+        patrol.round(&guard, now);
+        let tick = guard.iter().map(Watched::overdue_after).fold(LONGEST_TICK, u64::min);
+        drop(guard);
+        // It always sleeps, however long the round took: a real-time thread that did not would starve the target.
+        let pause = tick.saturating_sub(sys::now() - now).max(tick / 2);
+        if nudged.recv_timeout(Duration::from_nanos(pause)) == Err(RecvTimeoutError::Disconnected) {
+            return patrol.finish(&rules.read().expect("no holder panics"), sys::now());
+        }
+    }
+}

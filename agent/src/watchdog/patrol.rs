@@ -1,0 +1,157 @@
+//! One round of the watchdog: finds the overdue calls in the kernel's index, and acts on each.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use ptagent_common::call::{CLAIMED, CallKey, Cell, may_have_missed, paired};
+use rustc_hash::FxHashMap;
+
+use super::burst::Bursts;
+use super::liveness::OpenCall;
+use super::{Health, Watched, arm_breakpoint};
+use crate::bpf::Kernel;
+use crate::sys;
+
+/// A call in the index.
+struct Found<'a> {
+    call: OpenCall,
+    rule: u16,
+    entry: u64,
+    /// Holds `call.start` for as long as the call is open.
+    start: &'a AtomicU64,
+    cell: &'a Cell,
+}
+
+/// What has been done about an overdue call.
+struct Followed {
+    /// Whether it is still open is checked again at this age, which doubles each time.
+    next_check: u64,
+    stuck_settled: bool,
+    round: u64,
+}
+
+pub struct Patrol<'a> {
+    kernel: &'a Kernel,
+    health: &'a Health,
+    round: u64,
+    followed: FxHashMap<(CallKey, u64), Followed>,
+    /// By thread and entry probe, with the last round that needed them.
+    breakpoints: FxHashMap<(u32, u64), (Vec<OwnedFd>, u64)>,
+    bursts: Option<Bursts<'a>>,
+    unwatched: u64,
+}
+
+/// The calls that began by this time.
+fn open_calls(kernel: &Kernel, began_by: u64) -> impl Iterator<Item = Found<'_>> {
+    let cells = kernel.watch.iter().flat_map(|bucket| bucket.starts.iter().zip(&bucket.cells));
+    cells.filter_map(move |(start, cell)| {
+        let began = Some(start.load(Acquire)).filter(|&began| began != 0 && began != CLAIMED && began <= began_by)?;
+        let key = zerocopy::transmute!(cell.key.each_ref().map(|word| word.load(Acquire)));
+        let [owner, return_address, entry] =
+            [&cell.owner, &cell.return_address, &cell.entry].map(|it| it.load(Acquire));
+        let call = OpenCall { key, tid: owner as u32, start: began, return_address };
+        (start.load(Acquire) == began).then_some(Found { call, rule: (owner >> 32) as u16, entry, start, cell })
+    })
+}
+
+impl<'a> Patrol<'a> {
+    pub fn new(kernel: &'a Kernel, health: &'a Health, bursts: bool) -> Self {
+        let (followed, breakpoints) = Default::default();
+        Self {
+            kernel,
+            health,
+            round: 0,
+            followed,
+            breakpoints,
+            bursts: bursts.then(|| Bursts::new(kernel)),
+            unwatched: 0,
+        }
+    }
+
+    pub fn round(&mut self, rules: &[Watched], now: u64) {
+        self.round += 1;
+        let soonest = rules.iter().map(Watched::overdue_after).min().unwrap_or(u64::MAX);
+        let mut dense = Vec::new();
+        for found in open_calls(self.kernel, now.saturating_sub(soonest)) {
+            let Some(rule) = rules.get(usize::from(found.rule)) else { continue };
+            let age = now - found.call.start;
+            if age >= rule.overdue_after() && self.follow(&found, rule, age) && rule.is_watched() {
+                dense.push((found.call.tid, age, age >= rule.threshold));
+            }
+        }
+        if let Some(bursts) = &mut self.bursts {
+            bursts.update(&mut dense, now);
+        }
+        self.followed.retain(|_, followed| followed.round == self.round);
+        self.breakpoints.retain(|_, &mut (_, round)| round == self.round);
+        let unwatched = self.kernel.control().unwatched.load(Relaxed);
+        if std::mem::replace(&mut self.unwatched, unwatched) != unwatched && rules.iter().any(|rule| rule.lazy) {
+            self.health.overwhelmed.store(true, Relaxed);
+        }
+    }
+
+    /// Returns whether the call may still be running.
+    fn follow(&mut self, found: &Found, rule: &Watched, age: u64) -> bool {
+        let call = &found.call;
+        let fresh = Followed { next_check: 0, stuck_settled: !rule.stuck, round: 0 };
+        let followed = self.followed.entry((call.key, call.start)).or_insert(fresh);
+        followed.round = self.round;
+        let may_be_stuck = !followed.stuck_settled && age >= rule.threshold;
+        if age >= followed.next_check || may_be_stuck {
+            followed.next_check = age * 2;
+            if call.is_over(self.kernel) {
+                self.release(found, rule, sys::now());
+                return false;
+            }
+        }
+        if may_be_stuck {
+            let judge = if call.key.kind == paired::SPAN { rule.closer } else { Some(found.rule) };
+            followed.stuck_settled =
+                judge.is_none_or(|judge| self.kernel.judge_stuck(call.key, call.start, judge).unwrap_or(true));
+        }
+        if rule.lazy {
+            self.arm(found, rule);
+        }
+        true
+    }
+
+    fn arm(&mut self, found: &Found, rule: &Watched) {
+        let (tid, key) = (found.call.tid, (found.call.tid, found.entry));
+        if let Some((_, round)) = self.breakpoints.get_mut(&key) {
+            *round = self.round;
+        } else {
+            let arm =
+                |&distance| arm_breakpoint(self.kernel, tid, found.entry.wrapping_add_signed(distance), found.rule);
+            match rule.returns.iter().map(arm).collect() {
+                Ok(links) => drop(self.breakpoints.insert(key, (links, self.round))),
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return,
+                Err(_) => return self.health.overwhelmed.store(true, Relaxed),
+            }
+        }
+        // If the cell has gone to a newer call meanwhile, that call must not be taken for one that was armed in time.
+        if found.cell.armed.load(Acquire) == 0 {
+            found.cell.armed.store(sys::now(), Release);
+            if found.start.load(Acquire) != found.call.start {
+                found.cell.armed.store(0, Release);
+            }
+        }
+    }
+
+    /// Takes out a call whose exit was not seen. An exactly timed one is counted when its record is reused.
+    fn release(&self, found: &Found, rule: &Watched, now: u64) {
+        let (start, armed) = (found.call.start, found.cell.armed.load(Acquire));
+        let released = found.start.compare_exchange(start, 0, AcqRel, Acquire).is_ok();
+        if released && rule.lazy && may_have_missed(start, rule.threshold, armed, now) {
+            self.kernel.count_untimed(rule.trigger);
+        }
+    }
+
+    pub fn finish(self, rules: &[Watched], now: u64) {
+        for found in open_calls(self.kernel, now) {
+            if let Some(rule) = rules.get(usize::from(found.rule)).filter(|rule| rule.lazy) {
+                self.release(&found, rule, now);
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Settings, counters and messages.
+
+use core::sync::atomic::AtomicU64;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::MAX_RETURN_SITES;
+use crate::call::Observed;
+use crate::flight::Cursor;
+use crate::histogram;
+
+/// Hits that may be waiting to become snapshots. Further ones are suppressed.
+pub const MAX_PENDING_HITS: u64 = 8;
+/// Counters are spread over this many copies, by CPU.
+pub const SHARDS: u32 = 16;
+
+/// Fixed when the programs are loaded, so that the verifier drops the code that a run does not need.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Settings {
+    pub offsets: Offsets,
+    /// Powers of two.
+    pub sched_records: u32,
+    pub stack_records: u32,
+    /// Whether there is a watchdog, and so whether calls are entered in its index.
+    pub watched: u32,
+    /// Whether any rule reads anything but the time.
+    pub reads_values: u32,
+    /// Whether a hit freezes the rings. With `--after`, the agent does so later.
+    pub freeze_on_hit: u32,
+}
+
+/// Where fields lie in the running kernel's structures.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Offsets {
+    pub task_flags: u32,
+    pub task_pid: u32,
+    pub task_tgid: u32,
+    pub task_comm: u32,
+    pub task_mm: u32,
+    pub task_group_leader: u32,
+    pub task_thread_pid: u32,
+    pub task_status: u32,
+    pub task_fsbase: u32,
+    pub mm_start_stack: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+}
+
+/// The one record that both sides read and write in place.
+#[cfg_attr(not(target_arch = "bpf"), derive(FromBytes))]
+#[repr(C)]
+pub struct Control {
+    /// The depth and kernel address of the agent's PID namespace, in which every id is given.
+    pub namespace_level: AtomicU64,
+    pub namespace: AtomicU64,
+    /// A thread's waits are kept, with their stacks, once for each this many nanoseconds of them.
+    pub wait_period: AtomicU64,
+    /// Nonzero if stacks are taken for every wait, not only for those within a watched call.
+    pub all_waits: AtomicU64,
+    /// Nonzero once file-wide probes have given way to probes in each target.
+    pub narrowed: AtomicU64,
+    pub cooldown: AtomicU64,
+    /// How many hits may become snapshots.
+    pub limit: AtomicU64,
+    /// Hits with a shorter latency are suppressed.
+    pub floor: AtomicU64,
+    /// Hits before this time are suppressed.
+    pub quiet_until: AtomicU64,
+    /// Keeps the cursors, which every CPU writes, off the cache lines that are only read.
+    pub padding: [u64; 7],
+
+    pub sched: Cursor,
+    pub stacks: Cursor,
+
+    /// Each hit is counted in one of these two.
+    pub passed: AtomicU64,
+    pub suppressed: AtomicU64,
+    pub lost: AtomicU64,
+    /// Snapshots that were asked for, by a hit or otherwise, and those of them that are not saved yet.
+    pub admitted: AtomicU64,
+    pub pending: AtomicU64,
+    /// Traps taken by processes that are not targets.
+    pub foreign: AtomicU64,
+    /// Calls that found no room in the watchdog's index.
+    pub unwatched: AtomicU64,
+    /// For each return site, the time from which calls can be closed there.
+    pub site_since: [AtomicU64; MAX_RETURN_SITES],
+}
+
+/// One shard of one trigger's counters.
+#[cfg_attr(not(target_arch = "bpf"), derive(FromBytes))]
+#[repr(C)]
+pub struct Stats {
+    pub calls: AtomicU64,
+    /// Probes passed: on instructions that the kernel emulates, and on the rest.
+    pub traps: [AtomicU64; 2],
+    /// Calls whose start or end was not seen.
+    pub untimed: AtomicU64,
+    /// Events whose verdict depended on a value that could not be read.
+    pub unreadable: AtomicU64,
+    pub slowest: AtomicU64,
+    pub padding: [u64; 2],
+    pub histogram: [AtomicU64; histogram::BUCKETS],
+}
+
+/// Sent through the hit ring buffer.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Hit {
+    pub time: u64,
+    /// Zero if nothing was timed.
+    pub start: u64,
+    pub pid: u32,
+    pub tid: u32,
+    pub start_tid: u32,
+    pub rule: u16,
+    /// Nonzero if the call has not returned.
+    pub running: u16,
+    /// The system call or signal, if the rule is on one.
+    pub number: u32,
+    pub cpu: u32,
+    pub observed: Observed,
+}
+
+/// Asks the agent for a probe where a function that can leave by a jump will return to.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct SiteRequest {
+    pub address: u64,
+    pub pid: u32,
+    pub rule: u32,
+}
+
+/// The first argument of the program that the agent runs directly.
+pub mod command {
+    /// Note the caller's PID namespace as the agent's.
+    pub const LEARN_NAMESPACE: u64 = 0;
+    /// If a target is running on this CPU, write a scheduler record that says so.
+    pub const MARK_RUNNING: u64 = 1;
+    /// Judge an open call by how long it has run. Arguments: the three words of its key, its start, the rule. Returns 1
+    /// once it has fired.
+    pub const JUDGE_STUCK: u64 = 2;
+}

@@ -1,0 +1,92 @@
+//! The overwrite rings: what the scheduler did with target threads, and their stacks.
+//!
+//! All CPUs write to one ring of each kind. A record's `sequence` is [`WRITING`] while it is filled in, and then its
+//! position in the ring's history plus one, so that the agent can copy records without stopping the writers.
+
+use core::sync::atomic::AtomicU64;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+pub const WRITING: u64 = u64::MAX;
+pub const PAGE_BYTES: usize = 4096;
+/// Pages of stack that a record holds, starting with that of the stack pointer.
+pub const STACK_PAGES: usize = 8;
+/// The stack of a waiting thread is parked in the slot for its id modulo this, and moves to the ring when the wait
+/// ends. So a long wait cannot be overwritten while it lasts, and short ones do not flood the ring.
+pub const PARKING_SLOTS: u32 = 256;
+
+#[cfg_attr(not(target_arch = "bpf"), derive(FromBytes))]
+#[repr(C)]
+pub struct Cursor {
+    /// How many records have ever been started.
+    pub head: AtomicU64,
+    /// No record is started from this position on.
+    pub stop_at: AtomicU64,
+    /// When a record was last dropped for that reason.
+    pub last_drop: AtomicU64,
+    pub padding: [u64; 5],
+}
+
+/// Where a ring stops when it is frozen at `head`. It may still give up its oldest eighth, so that nothing is dropped
+/// if the agent is prompt.
+#[inline(always)]
+pub fn frozen_limit(head: u64, records: u32) -> u64 {
+    head + u64::from(records / 8)
+}
+
+/// Values of [`Sched::kind`].
+pub mod sched {
+    pub const RUN: u32 = 1;
+    pub const PREEMPT: u32 = 2;
+    pub const BLOCK: u32 = 3;
+    pub const WAKE: u32 = 4;
+    pub const EXIT: u32 = 5;
+    /// It was found on the CPU when the agent looked.
+    pub const RUNNING: u32 = 6;
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Sched {
+    pub sequence: u64,
+    pub time: u64,
+    pub tid: u32,
+    pub cpu: u32,
+    pub kind: u32,
+    /// Negative outside a system call.
+    pub syscall: i32,
+}
+
+/// Values of [`StackHeader::kind`].
+pub mod stack {
+    pub const SAMPLE: u16 = 1;
+    pub const KERNEL_SAMPLE: u16 = 2;
+    pub const WAIT: u16 = 3;
+    pub const HIT: u16 = 4;
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct StackHeader {
+    pub sequence: u64,
+    pub time: u64,
+    pub ip: u64,
+    pub sp: u64,
+    pub bp: u64,
+    pub pid: u32,
+    pub tid: u32,
+    pub kind: u16,
+    /// A bit for each page that could be read.
+    pub present: u16,
+    /// How many pages lie below the top of the stack.
+    pub pages: u32,
+    /// In a parking slot: nanoseconds of waits since one was last kept.
+    pub unreported: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Stack {
+    pub header: StackHeader,
+    pub pages: [[u8; PAGE_BYTES]; STACK_PAGES],
+}
