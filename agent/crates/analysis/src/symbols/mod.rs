@@ -38,6 +38,8 @@ pub enum Role {
     Plain,
     /// It marks a place for `longjmp`.
     Setjmp,
+    /// It ends by jumping to another stack.
+    Switcher,
     /// An entry of a procedure linkage table.
     Stub,
     /// The entry of that table which leads to the dynamic linker.

@@ -30,6 +30,7 @@ pub fn role(name: &str) -> Role {
     const THUNKS: [&str; 4] = ["__x86_indirect_thunk", "__x86_return_thunk", "__llvm_retpoline_", "runtime.retpoline"];
     match name.trim_start_matches('_') {
         "setjmp" | "sigsetjmp" => Role::Setjmp,
+        "gogo" | "runtime.gogo" | "jump_fcontext" => Role::Switcher,
         _ if THUNKS.iter().any(|prefix| name.starts_with(prefix)) => Role::Thunk,
         _ => Role::Plain,
     }

@@ -26,6 +26,8 @@ pub struct Anchor {
 pub struct Location {
     /// The callers that are older than the trace, outermost first.
     pub outer: Vec<FrameId>,
+    /// Those of them that the trace never shows, and so never leaves.
+    pub unseen: Option<Range<usize>>,
     /// There is none if the hit is no one traced call.
     pub anchor: Option<Anchor>,
 }
@@ -59,8 +61,9 @@ pub struct Locator<'a> {
     entries: usize,
     /// Innermost first.
     enclosures: Vec<FrameId>,
-    /// The outermost frame when the trigger fired, and how many enclosures there were by then.
-    outermost: Option<(FrameId, usize)>,
+    /// How many of them had been found when the trigger fired.
+    before_hit: usize,
+    first_function: Option<FrameId>,
     probe_since: Option<u64>,
     open: Vec<Candidate>,
     best: Option<Candidate>,
@@ -79,7 +82,8 @@ impl<'a> Locator<'a> {
             now: 0,
             entries: 0,
             enclosures: Vec::new(),
-            outermost: None,
+            before_hit: 0,
+            first_function: None,
             probe_since: None,
             open: Vec::new(),
             best: None,
@@ -95,12 +99,13 @@ impl<'a> Locator<'a> {
     pub fn finish(mut self) -> Location {
         let limit = (length(&self.call) / 2).saturating_add(self.slack.saturating_mul(2));
         let best = self.best.take().filter(|best| self.trigger.is_call && best.error() <= limit);
+        let unseen = best.is_none().then(|| self.insert_unseen_call()).flatten();
         let (origin, starts_with_hit, ends_with_hit) = match best {
             Some(best) => {
                 let ends_with_hit = !self.trigger.hit.running && best.end_error <= self.slack;
                 (Some(best.origin), best.start_error <= self.slack, ends_with_hit)
             }
-            None => (self.insert_unseen_call().map(Origin::Enclosed), true, false),
+            None => (unseen.as_ref().map(|unseen| Origin::Enclosed(unseen.end - 1)), true, false),
         };
         let calls = |frames: &[FrameId]| frames.iter().filter(|&&frame| frame == self.trigger.frame).count();
         let ordinal = origin.map(|origin| match origin {
@@ -108,24 +113,26 @@ impl<'a> Locator<'a> {
             Origin::Enclosed(index) => calls(&self.enclosures[index + 1..]),
         });
         self.enclosures.reverse();
+        let count = self.enclosures.len();
         Location {
+            unseen: unseen.map(|unseen| count - unseen.end..count - unseen.start),
             outer: self.enclosures,
             anchor: ordinal.map(|ordinal| Anchor { ordinal, starts_with_hit, ends_with_hit }),
         }
     }
 
     /// A call that is older than the trace never shows in it if it is still running, or has left by a tail call. Adds
-    /// it to the enclosures, with the frames below it that the hit's stack names, and returns its index.
-    fn insert_unseen_call(&mut self) -> Option<usize> {
+    /// it to the enclosures, after the frames below it that the hit's stack names, and returns where they are.
+    fn insert_unseen_call(&mut self) -> Option<Range<usize>> {
         let is_older = self.trigger.is_call && self.first? > self.call.start;
-        let (outermost, known) = self.outermost.filter(|_| is_older)?;
+        let outermost = self.enclosures.last().copied().or(self.first_function).filter(|_| is_older)?;
         let below = self.trigger.stack.map(|stack| Callers::of(self.recording, self.trigger).within(stack, false));
         let below: Vec<_> = below.into_iter().flatten().map(|span| span.frame).collect();
         let unseen = &below[..below.iter().position(|&frame| frame == outermost).unwrap_or(0)];
-        // After a tail call the exit probe is in the caller, which is then the outermost frame.
-        let index = if self.trigger.hit.running { known } else { known.saturating_sub(1) };
+        // After a tail call the exit probe is in the caller, which is then the last enclosure before the hit.
+        let index = if self.trigger.hit.running { self.enclosures.len() } else { self.before_hit.saturating_sub(1) };
         self.enclosures.splice(index..index, unseen.iter().rev().copied().chain([self.trigger.frame]));
-        Some(index + unseen.len())
+        Some(index..index + unseen.len() + 1)
     }
 }
 
@@ -138,8 +145,8 @@ impl Candidate {
 impl Sink for Locator<'_> {
     fn enter(&mut self, _: ThreadId, time: u64, span: Span) {
         self.first.get_or_insert(time);
-        if self.depth == 0 && span.basis != Basis::Measured && time <= self.call.end {
-            self.outermost = Some((span.frame, self.enclosures.len()));
+        if span.basis != Basis::Measured {
+            self.first_function.get_or_insert(span.frame);
         }
         if span.frame == self.trigger.frame {
             self.consider(Origin::Entered(self.entries), time);
@@ -175,7 +182,7 @@ impl Sink for Locator<'_> {
         }
         self.enclosures.push(frame);
         if self.now <= self.call.end {
-            self.outermost = Some((frame, self.enclosures.len()));
+            self.before_hit = self.enclosures.len();
         }
         self.depth += 1;
     }

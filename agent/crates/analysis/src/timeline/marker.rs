@@ -26,6 +26,7 @@ pub struct Marker<'a, S> {
     sink: &'a mut S,
     /// Callers that have yet to be entered, outermost first.
     outer: Option<Vec<FrameId>>,
+    unseen: Option<Range<usize>>,
     anchor: Option<Anchor>,
     phase: Phase,
     /// The thread's open spans, as they were traced.
@@ -49,7 +50,7 @@ impl<'a, S: Sink> Marker<'a, S> {
         location: Location,
         sink: &'a mut S,
     ) -> Self {
-        let Location { outer, anchor } = location;
+        let Location { outer, unseen, anchor } = location;
         let (outer, level) = (Some(outer), anchor.is_none().then_some(0));
         let (phase, open) = (Phase::Before, Vec::new());
         Self {
@@ -59,6 +60,7 @@ impl<'a, S: Sink> Marker<'a, S> {
             slack,
             sink,
             outer,
+            unseen,
             anchor,
             phase,
             open,
@@ -185,7 +187,12 @@ impl<S: Sink> Sink for Marker<'_, S> {
 
     #[inline]
     fn leave(&mut self, thread: ThreadId, time: u64) {
-        if thread == self.trigger.thread { self.leave_own(time) } else { self.sink.leave(thread, time) }
+        if thread != self.trigger.thread {
+            return self.sink.leave(thread, time);
+        }
+        self.leave_own(time);
+        let unseen = self.unseen.take_if(|unseen| unseen.end == self.open.len());
+        unseen.into_iter().flatten().for_each(|_| self.leave_own(time));
     }
 
     fn enclose(&mut self, thread: ThreadId, frame: FrameId) {

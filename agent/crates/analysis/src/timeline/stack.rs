@@ -40,6 +40,7 @@ enum Link {
 #[derive(Clone, Copy, Debug)]
 struct Open {
     frame: FrameId,
+    role: Role,
     link: Link,
     /// It is the kernel's code.
     kernel: bool,
@@ -53,7 +54,7 @@ struct Open {
 
 impl Open {
     fn new(frame: FrameId, link: Link, address: u64, returns_to: u64) -> Self {
-        Self { frame, link, kernel: is_kernel(address), binder: false, returns_to, landing: 0 }
+        Self { frame, role: Role::Plain, link, kernel: is_kernel(address), binder: false, returns_to, landing: 0 }
     }
 
     fn has_span(&self) -> bool {
@@ -166,7 +167,8 @@ impl CallStack {
     fn far_jump<S: Sink>(&mut self, step: &mut Step<S>, indirect: bool) {
         let base = self.base();
         if step.function.at_entry {
-            return self.tail_call(step, Basis::Called);
+            let starts_coroutine = indirect && self.open.last().is_some_and(|top| top.role == Role::Switcher);
+            return if starts_coroutine { self.switch(step) } else { self.tail_call(step, Basis::Called) };
         }
         // Only an indirect jump can leave a frame. A direct one goes to code that two functions share.
         match self.find(step, if indirect { self.floor() } else { base }, self.open.len()) {
@@ -321,7 +323,7 @@ impl CallStack {
         {
             caller.landing = if returns_to == 0 { caller.landing } else { returns_to };
         }
-        self.open.push(Open::new(frame, link, step.to, returns_to));
+        self.open.push(Open { role, ..Open::new(frame, link, step.to, returns_to) });
         let site = if basis == Basis::Called { step.from } else { 0 };
         step.sink.enter(step.thread, step.time, Span { frame, basis, site });
     }

@@ -55,8 +55,9 @@ pub fn untag(tag: Tag) -> Function {
     let role = match tag >> 1 & 7 {
         0 => Role::Plain,
         1 => Role::Setjmp,
-        2 => Role::Stub,
-        3 => Role::BindingStub,
+        2 => Role::Switcher,
+        3 => Role::Stub,
+        4 => Role::BindingStub,
         _ => Role::Thunk,
     };
     Function { frame: FrameId(tag >> 4), role, at_entry: tag & 1 != 0 }

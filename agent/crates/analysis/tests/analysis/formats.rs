@@ -1,0 +1,128 @@
+//! Exports and dumps, and perf.data read back.
+
+use std::io::{self, Read};
+use std::path::Path;
+
+use ptagent_analysis::{Dump, Error, Format, InputOptions, dump, dump_packets, export, open};
+use ptagent_snapshot::{BufferOwner, Snapshot};
+
+use crate::machine::Machine;
+use crate::program::{self, HOSTILE};
+use crate::read::{bytes, folded, slices, text};
+use crate::triggers::slow_call;
+
+fn listing(snapshot: &Snapshot, what: Dump) -> String {
+    let mut out = Vec::new();
+    dump(snapshot, what, &mut out).unwrap();
+    String::from_utf8(out).unwrap()
+}
+
+pub fn reopen(perf_data: &[u8], program: &[u8]) -> Result<Snapshot, Error> {
+    let directory = tempfile::tempdir().unwrap();
+    let path = |name| directory.path().join(name);
+    std::fs::create_dir(path("opt")).unwrap();
+    std::fs::write(path("opt/program"), program).unwrap();
+    std::fs::write(path("perf.data"), perf_data).unwrap();
+    open(&path("perf.data"), &InputOptions { symfs: Some(path("")), buildid_dir: None })
+}
+
+#[test]
+fn perf_data_reads_back_as_the_same_calls() {
+    let snapshot = slow_call();
+    let again = reopen(&bytes(&snapshot, Format::Perf), &program::elf()).unwrap();
+    assert_eq!(listing(&again, Dump::CallsJson), listing(&snapshot, Dump::CallsJson));
+    assert!(text(&again).contains("blocked 1.00 ms"));
+}
+
+#[test]
+fn a_program_with_another_build_id_is_not_used() {
+    let mut snapshot = slow_call();
+    snapshot.manifest.modules[0].build_id = Some("12".repeat(20));
+    let again = reopen(&bytes(&snapshot, Format::Perf), &program::elf()).unwrap();
+    assert!(ptagent_analysis::explain(&again).unwrap().warnings()[0].contains("--symfs"));
+}
+
+#[test]
+fn perf_data_that_is_cut_short_is_refused() {
+    let whole = bytes(&slow_call(), Format::Perf);
+    for length in (8..whole.len()).step_by(97) {
+        assert!(reopen(&whole[..length], &[]).unwrap_err().to_string().contains("damaged or cut short"));
+    }
+    assert!(open(Path::new("/nonexistent/perf.data"), &InputOptions::default()).is_err());
+}
+
+#[test]
+fn raw_buffers_come_out_as_they_went_in() {
+    let snapshot = slow_call();
+    let mut archive = zip::ZipArchive::new(io::Cursor::new(bytes(&snapshot, Format::RawPt))).unwrap();
+    let buffer = &snapshot.manifest.pt.as_ref().unwrap().buffers[1];
+    assert_eq!(buffer.owner, BufferOwner::Cpu(1));
+    let mut trace = Vec::new();
+    archive.by_name("1-cpu1.pt").unwrap().read_to_end(&mut trace).unwrap();
+    assert_eq!(trace, snapshot.blobs.bytes(buffer.trace).unwrap());
+    let sideband: serde_json::Value = serde_json::from_reader(archive.by_name("sideband.json").unwrap()).unwrap();
+    assert_eq!(sideband["sched"][1]["kind"], "block");
+
+    let mut packets = Vec::new();
+    dump_packets(&trace, &mut packets).unwrap();
+    assert!(packets.starts_with(b"00000000  0000000000000000  PSB\n"));
+    assert!(matches!(dump_packets(b"text", io::sink()), Err(Error::NotATrace)));
+}
+
+#[test]
+fn calls_are_listed_with_times_counts_and_lines() {
+    let snapshot = Machine::new("main").work(5).leaf("f", 10).snapshot();
+    let expected = "\
+0.000001000       1  > main  (inferred)
+0.000001005       1    > f  made-up.c:10
+0.000001015       1    < f  10 ns, 2 instructions
+0.000001015       1  < main  15 ns, 4 instructions
+";
+    assert_eq!(listing(&snapshot, Dump::Calls), expected);
+    let instructions = listing(&snapshot, Dump::Insn);
+    let ends: Vec<_> = instructions.lines().map(|line| line.rsplit("  ").next().unwrap()).collect();
+    assert_eq!(ends, ["main:", "jmp rax", "call rax", "f:", "jmp rax", "ret", "[trace stops]"]);
+}
+
+#[test]
+fn calltracer_text_nests_inferred_callers_too() {
+    let text = String::from_utf8(bytes(&Machine::new("main f").work(5).ret().snapshot(), Format::Calltracer)).unwrap();
+    let lines: Vec<_> =
+        text.lines().map(|line| (line.split(' ').nth(1).unwrap(), line.rsplit('/').next().unwrap())).collect();
+    let expected = [
+        ("entered", "10:0 at 1000"),
+        ("entered", "20:0 at 1000"),
+        ("exited", "20:0 at 1005"),
+        ("exited", "10:0 at 1005"),
+    ];
+    assert_eq!(
+        lines.iter().map(|&(verb, rest)| (verb, rest.trim_start_matches("made-up.c:"))).collect::<Vec<_>>(),
+        expected
+    );
+}
+
+#[test]
+fn a_hostile_name_stays_text() {
+    let snapshot = Machine::new("main").leaf(HOSTILE, 10).snapshot();
+    assert_eq!(folded(&snapshot), [r"main;<script>:'&\u{1b}[2J 7_ 10"]);
+    assert!(slices(&snapshot).iter().any(|slice| slice.name == HOSTILE));
+    let graph = String::from_utf8(bytes(&snapshot, Format::Flamegraph)).unwrap();
+    assert!(graph.contains("&lt;script&gt;") && !graph.contains("<script>"));
+    for output in [graph, text(&snapshot), listing(&snapshot, Dump::Calls), listing(&snapshot, Dump::Insn)] {
+        assert!(output.contains("script") && !output.contains('\x1b'));
+    }
+}
+
+#[test]
+fn a_failed_write_is_reported() {
+    use Format::{Calltracer, Chrome, Flamegraph, Folded, Perf, Perfetto, Pprof, RawPt};
+    for format in [Perfetto, Chrome, Folded, Flamegraph, Pprof, Calltracer, Perf, RawPt] {
+        assert!(matches!(export(&slow_call(), format, &mut [0; 10][..]), Err(Error::Write(_))), "{format:?}");
+    }
+    assert!(matches!(dump(&slow_call(), Dump::Insn, &mut [0; 10][..]), Err(Error::Write(_))));
+}
+
+#[test]
+fn what_needs_a_trace_says_so() {
+    assert!(matches!(export(&program::snapshot(2000), Format::Perf, io::sink()), Err(Error::NoTrace)));
+}

@@ -1,0 +1,10 @@
+//! Small, made-up recordings, and what the analysis must say of them.
+
+mod formats;
+mod machine;
+mod program;
+mod properties;
+mod read;
+mod sampled;
+mod stacks;
+mod triggers;

@@ -1,0 +1,154 @@
+//! The software recorder's stacks and states.
+
+use ptagent_snapshot::SchedKind::{self, Block, Preempt, Run, Wake};
+use ptagent_snapshot::StackKind::{self, Hit, Sample, Wait};
+use ptagent_snapshot::{SiteKind, Snapshot, Usual, Value};
+use serde_json::json;
+
+use crate::program;
+use crate::read::{folded, function, report, text};
+
+/// `f` runs from 2000 to 12000.
+pub fn recording(sched: &[(u64, SchedKind)], stacks: &[(u64, StackKind, &str)]) -> Snapshot {
+    let mut snapshot = program::snapshot(12_000);
+    snapshot.manifest.hit = Some(program::hit(2000, 12_000));
+    snapshot.records.sched = sched.iter().map(|&(time, kind)| program::sched(time, 1, 0, kind)).collect();
+    snapshot.records.stacks = stacks.iter().map(|&(time, kind, names)| program::stack(time, kind, names)).collect();
+    snapshot
+}
+
+fn in_call(snapshot: &Snapshot) -> Vec<String> {
+    folded(snapshot).iter().filter_map(|line| Some(line.split_once("f [slow]")?.1.to_owned())).collect()
+}
+
+#[test]
+fn a_wait_is_charged_to_its_stack() {
+    let sched = [(1000, Run), (3000, Block), (10_000, Wake), (11_000, Run)];
+    let mut snapshot = recording(&sched, &[(3000, Wait, "main f slow"), (12_000, Hit, "main f")]);
+    let hit = snapshot.manifest.hit.as_mut().unwrap();
+    hit.usual = Some(Usual { calls: 9, median: 800 });
+    hit.values = vec![Value { name: "arg0".into(), text: Some("7".into()) }];
+    let expected = "\
+#1 tid 1 worker  10.0 us  (usually 800 ns)
+   on CPU 2.00 us, waiting for a CPU 1.00 us, blocked 7.00 us; no CPU sample fell in it
+   10.0 us  f
+     8.00 us  slow                   made-up.c:20
+       7.00 us  [blocked in futex]
+       1.00 us  [waiting for a CPU]
+     2.00 us  [on CPU, no sample]
+   with arg0 = 7
+   called from main
+";
+    assert_eq!(text(&snapshot), expected);
+    let report = report(&snapshot);
+    assert_eq!(report["hot_path"], json!(["f", "slow"]));
+    assert_eq!(function(&report, "slow"), [None, Some(8000), Some(8000)]);
+}
+
+#[test]
+fn samples_are_weighed_by_the_time_nearest_to_them() {
+    let burst = (0..10).map(|index| (11_000 + 100 * index, Sample, "main f h"));
+    let stacks: Vec<_> = [(7000, Sample, "main f g")].into_iter().chain(burst).collect();
+    let snapshot = recording(&[(1000, Run)], &stacks);
+    assert_eq!(in_call(&snapshot), [";g 7000", ";h 3000"]);
+    assert!(text(&snapshot).contains("~ is estimated from 11 samples"));
+}
+
+#[test]
+fn time_off_the_cpu_does_not_bring_a_sample_nearer() {
+    let sched = [(1000, Run), (3000, Preempt), (9000, Run)];
+    let snapshot = recording(&sched, &[(2500, Sample, "f g"), (3000, Wait, "f g"), (11_500, Sample, "f h")]);
+    assert_eq!(in_call(&snapshot), [";g 2000", ";g;[waiting for a CPU] 6000", ";h 2000"]);
+}
+
+#[test]
+fn a_wait_with_no_stack_borrows_one_of_its_kind_or_stays_unknown() {
+    let sched = [(1000, Run), (2000, Block), (4000, Run), (4000, Block), (9000, Run), (9000, Block), (12_000, Run)];
+    let mut snapshot = recording(&sched, &[(2000, Wait, "main f g")]);
+    snapshot.records.sched[5].syscall = Some(0);
+    assert_eq!(in_call(&snapshot), [";[blocked in read] 3000", ";g;[blocked in futex] 7000"]);
+    assert_eq!(report(&snapshot)["estimated_ns"], 5000);
+}
+
+#[test]
+fn the_call_is_found_in_any_stack() {
+    for (hit, sample, below) in [
+        ("main g f", "main g f h", ";h"),
+        ("main g", "main g slow h", ";slow;h"),
+        ("main g", "..g slow h", ";slow;h"),
+        ("..g f", "main g f h", ";h"),
+        ("main f g f", "main f g f g h", ";g;h"),
+        ("main g f", "..f h", ";h"),
+        ("main g f", "..slow h", ";[unknown frames];slow;h"),
+    ] {
+        let snapshot = recording(&[(1000, Run)], &[(5000, Sample, sample), (12_000, Hit, hit)]);
+        assert_eq!(in_call(&snapshot), [format!("{below} 10000")], "{sample} under {hit}");
+    }
+}
+
+#[test]
+fn what_the_window_misses_is_charged_to_nothing() {
+    let mut snapshot = recording(&[(6000, Run)], &[(7000, Sample, "f g")]);
+    snapshot.manifest.window.start = 6000;
+    let report = report(&snapshot);
+    assert_eq!(
+        [&report["coverage"], &report["on_cpu_ns"], &report["unknown_ns"]],
+        [&json!(0.6), &json!(6000), &json!(4000)]
+    );
+    assert_eq!(function(&report, "f")[1], Some(6000));
+}
+
+#[test]
+fn a_wake_up_that_overtakes_its_block_leaves_the_thread_runnable() {
+    let report = report(&recording(&[(1000, Run), (2900, Wake), (3000, Block), (5000, Run)], &[]));
+    assert_eq!([&report["runnable_ns"], &report["blocked_ns"]], [2000, 0]);
+}
+
+#[test]
+fn every_kind_of_hit_has_a_report() {
+    let stacks = [(3000, Wait, "main g slow"), (12_000, Hit, "main g")];
+    for (kind, start, expected) in [
+        (
+            SiteKind::Syscall,
+            Some(2000),
+            "10.0 us  f\n     9.00 us  [blocked in futex]\n     1.00 us  [kernel]\n   called from g < main",
+        ),
+        (SiteKind::Span, Some(2000), "chiefly 9.00 us [blocked in futex] in slow < g < main"),
+        (SiteKind::Point, None, "reached f\n   fired in g < main\n   tid 1 worker in all: on CPU 2.00 us"),
+        (SiteKind::Signal, None, "got f\n"),
+    ] {
+        let mut snapshot = recording(&[(1000, Run), (3000, Block)], &stacks);
+        let hit = snapshot.manifest.hit.as_mut().unwrap();
+        (hit.site.kind, hit.start) = (kind, start);
+        assert!(text(&snapshot).contains(expected), "{}", text(&snapshot));
+    }
+    let mut snapshot = recording(&[(1000, Run), (3000, Block)], &stacks);
+    snapshot.manifest.hit.as_mut().unwrap().start_tid = Some(2);
+    assert!(text(&snapshot).contains("it began on tid 2"));
+    snapshot.manifest.hit = None;
+    assert!(text(&snapshot).starts_with("#1 no hit: 1 thread active"));
+}
+
+#[test]
+fn a_missing_or_damaged_program_costs_only_names() {
+    for contents in [None, Some(program::elf().slice(..200))] {
+        let mut snapshot = recording(&[(1000, Run)], &[(5000, Sample, "main f g")]);
+        snapshot.manifest.modules[0].contents = contents.map(|bytes| snapshot.blobs.insert(bytes));
+        let warnings = ptagent_analysis::explain(&snapshot).unwrap().warnings().join("\n");
+        assert!(warnings.contains("names in /opt/program are missing"), "{warnings}");
+        assert_eq!(report(&snapshot)["on_cpu_ns"], 10_000);
+    }
+}
+
+#[test]
+fn damaged_debug_data_costs_only_lines() {
+    use object::{Object, ObjectSection};
+    let mut elf = program::elf().to_vec();
+    let (start, size) =
+        object::File::parse(&*elf).unwrap().section_by_name(".debug_line").unwrap().file_range().unwrap();
+    elf[start as usize..][..size as usize].fill(0xfe);
+    let mut snapshot = recording(&[(1000, Run)], &[(5000, Sample, "main f g")]);
+    snapshot.manifest.modules[0].contents = Some(snapshot.blobs.insert(elf.into()));
+    assert_eq!(report(&snapshot)["hot_path"], json!(["f", "g"]));
+    assert!(ptagent_analysis::explain(&snapshot).unwrap().warnings()[0].starts_with("source lines in /opt/program"));
+}
