@@ -13,6 +13,8 @@ use crate::elf::{Image, Slot};
 use crate::lock;
 
 const CACHED_FLOWS: usize = 64;
+/// How many functions are tried as the owner of one cold part.
+const MAX_OWNERS: usize = 8;
 
 pub(super) struct Node {
     pub instruction: Instruction,
@@ -59,25 +61,17 @@ impl Image {
     pub(crate) fn flow_through(&self, address: u64) -> Option<Arc<Flow>> {
         let part = self.extent_around(address).map(|part| part.start).or_else(|| self.function_before(address))?;
         let near = self.flow(part)?;
-        // A cold part has many ways in, all from its owner, which has the same name or is where the part jumps back to.
-        let named = self.symbol_around(address).into_iter().flat_map(|symbol| {
-            let text = symbol.text();
-            let owner = text.rfind(".cold").map(|at| &symbol.name[..at.min(symbol.name.len())]);
-            owner.into_iter().flat_map(|name| self.symbols_containing(name).filter(move |each| each.name == name))
-        });
-        let rejoined = self.extent_around(address).into_iter().flat_map(|part| {
-            let targets =
-                self.sweep(part.clone()).filter(|each| !is_call(each)).filter_map(|jump| direct_target(&jump));
-            targets.filter_map(move |target| {
-                self.extent_around(target).filter(|other| *other != part && other.start != target)
-            })
-        });
-        let owners = named.map(|symbol| symbol.address).chain(rejoined.map(|owner| owner.start)).take(8);
         let proves = |flow: &Arc<Flow>| flow.starts_instruction(address);
         if self.is_called_part(part) && proves(&near) {
             return Some(near);
         }
-        owners.filter_map(|start| self.flow(start)).find(proves).or(Some(near).filter(proves))
+        // A cold part has many ways in, all from its owner, which has the same name or is where the part jumps back to.
+        let jumps = self.sweep(near.parts[0].clone()).filter(|each| !is_call(each));
+        let targets = jumps.filter_map(|jump| direct_target(&jump)).filter(|target| !near.parts[0].contains(target));
+        let rejoined =
+            targets.filter_map(|target| Some(self.extent_around(target)?.start).filter(|&start| start != target));
+        let owners = self.cold_owners(part).into_iter().chain(rejoined).take(MAX_OWNERS);
+        owners.filter_map(|start| self.flow(start)).find(proves).or_else(|| Some(near.clone()).filter(proves))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which calls never return. What follows one need not be code.
 
-use iced_x86::{FlowControl, Instruction};
+use iced_x86::{FlowControl, Instruction, Mnemonic};
 use rustc_hash::FxHashSet;
 
 use super::instruction::{direct_target, is_call, is_trap};
@@ -10,7 +10,7 @@ use crate::lock;
 /// How many calls deep to look.
 const DEPTH: u8 = 3;
 
-const NEVER_RETURN: &str = "abort exit _exit _Exit quick_exit pthread_exit thrd_exit err errx verr verrx longjmp _longjmp \
+const NEVER_RETURN: &str = "abort exit _exit _Exit quick_exit pthread_exit thrd_exit longjmp _longjmp \
     siglongjmp __longjmp_chk __assert_fail __assert_perror_fail __stack_chk_fail __stack_chk_fail_local __chk_fail \
     __fortify_fail __libc_fatal __libc_start_main __cxa_throw __cxa_rethrow __cxa_bad_cast __cxa_bad_typeid \
     __cxa_call_unexpected __cxa_throw_bad_array_new_length _Unwind_Resume _ZSt9terminatev";
@@ -55,7 +55,8 @@ impl Image {
             let inner = direct_target(&instruction).filter(|target| extent.range.contains(target));
             pending.extend(inner);
             let goes_on = match instruction.flow_control() {
-                _ if is_trap(&instruction) => false,
+                // A debugger or a signal handler lets a program go on after a breakpoint.
+                _ if is_trap(&instruction) => instruction.mnemonic() == Mnemonic::Int3,
                 _ if is_call(&instruction) => self.branch_may_return(&instruction, depth),
                 FlowControl::Return => return true,
                 kind @ (FlowControl::UnconditionalBranch

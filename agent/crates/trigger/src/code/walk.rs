@@ -3,7 +3,7 @@
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::flow::{Flow, Node};
@@ -13,6 +13,9 @@ use crate::elf::{Cfa, Image};
 
 /// The most cold parts that one function is taken to have.
 const MAX_PARTS: usize = 256;
+
+/// Bytes that can align the block after a call.
+const MAX_PADDING: u64 = 80;
 
 pub(super) fn function(image: &Image, start: u64) -> Option<Flow> {
     let extent = image.extent_from(start)?;
@@ -28,7 +31,10 @@ pub(super) fn function(image: &Image, start: u64) -> Option<Flow> {
         swept: FxHashMap::default(),
     };
     walk.add_part(extent.range);
-    walk.reach(None, start, if image.is_called_part(start) { Stack::AT_ENTRY } else { walk.described_stack(start) });
+    let is_called = image.is_called_part(start);
+    // A cold part by itself lacks its owner's jumps into it.
+    walk.flow.incomplete |= !is_called;
+    walk.reach(None, start, if is_called { Stack::AT_ENTRY } else { walk.described_stack(start) });
     walk.run();
     if image.is_go(start) {
         walk.fill_go_gaps();
@@ -169,7 +175,9 @@ impl Walk<'_> {
 
     fn comes_back(&self, call: &Instruction) -> bool {
         // A call leaves the frame as it was, so another frame after it belongs to another path.
-        let (before, after) = (Cfa::at(&self.rules, call.ip()), Cfa::at(&self.rules, call.next_ip()));
+        let mut following = self.image.sweep(call.next_ip()..call.next_ip().saturating_add(MAX_PADDING));
+        let next = following.find(|each| each.mnemonic() != Mnemonic::Nop).map_or(call.next_ip(), |next| next.ip());
+        let (before, after) = (Cfa::at(&self.rules, call.ip()), Cfa::at(&self.rules, next));
         (before == after || before == Cfa::Other) && self.image.may_return(call)
     }
 

@@ -20,6 +20,8 @@ pub(crate) use signature::{Compiler, Shape, Signature};
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 type Unit<'a> = Rc<gimli::Unit<Slice<'a>>>;
+/// Some code, and the offset of its unit.
+type UnitRange = (Range<u64>, usize);
 
 /// The most DWARF that is expanded or searched for the sake of a mere note.
 const GLANCE_BYTES: u64 = 4 << 20;
@@ -30,7 +32,7 @@ pub(crate) struct Store {
     /// The offset of every unit.
     units: OnceLock<Vec<usize>>,
     /// The code of each unit, by `.debug_aranges` and then, since that can be partial, by the units themselves.
-    ranges: [OnceLock<Vec<(Range<u64>, usize)>>; 2],
+    ranges: [OnceLock<Vec<UnitRange>>; 2],
     scopes: Mutex<FxHashMap<usize, Arc<scopes::Scopes>>>,
 }
 
@@ -80,13 +82,13 @@ impl Image {
     }
 }
 
-fn unit_holding(ranges: &[(Range<u64>, usize)], address: u64) -> Option<usize> {
+fn unit_holding(ranges: &[UnitRange], address: u64) -> Option<usize> {
     let (range, unit) = ranges[..ranges.partition_point(|(range, _)| range.start <= address)].last()?;
     range.contains(&address).then_some(*unit)
 }
 
 /// Sorts the ranges, less those of code that the linker discarded, which it moves to the lowest addresses.
-fn sorted(mut ranges: Vec<(Range<u64>, usize)>) -> Vec<(Range<u64>, usize)> {
+fn sorted(mut ranges: Vec<UnitRange>) -> Vec<UnitRange> {
     ranges.retain(|(range, _)| range.start > 1 && !range.is_empty());
     ranges.sort_by_key(|(range, unit)| (range.start, std::cmp::Reverse(*unit)));
     ranges
@@ -108,7 +110,7 @@ impl<'a> Dwarf<'a> {
         self.unit_offsets().iter().filter_map(|&offset| self.unit(offset))
     }
 
-    fn listed_ranges(&self) -> &[(Range<u64>, usize)] {
+    fn listed_ranges(&self) -> &[UnitRange] {
         self.store.ranges[0].get_or_init(|| {
             let (mut headers, mut ranges) = (self.reader.debug_aranges.headers(), Vec::new());
             while let Ok(Some(header)) = headers.next() {
@@ -121,7 +123,7 @@ impl<'a> Dwarf<'a> {
         })
     }
 
-    fn own_ranges(&self) -> &[(Range<u64>, usize)] {
+    fn own_ranges(&self) -> &[UnitRange] {
         self.store.ranges[1].get_or_init(|| {
             let of_unit = |unit: Unit<'a>| {
                 ranges(self.reader.unit_ranges(&unit)).map(move |range| (range, unit.header.offset().0))

@@ -13,6 +13,7 @@ use std::sync::OnceLock;
 
 use bytes::Bytes;
 use object::elf;
+use rustc_hash::FxHashMap;
 
 use crate::code::Cache;
 use crate::dwarf;
@@ -29,6 +30,7 @@ pub struct Image {
     debug: Option<File>,
     symbol_tables: OnceLock<Vec<symbols::Table>>,
     symbols_by_address: OnceLock<Vec<symbols::Entry>>,
+    cold_owners: OnceLock<FxHashMap<u64, Vec<u64>>>,
     frames: OnceLock<Vec<frames::Entry>>,
     slots: OnceLock<imports::Slots>,
     go: OnceLock<Vec<go::Function>>,
@@ -52,6 +54,7 @@ impl Image {
             debug: debug.map(File::parse).transpose()?,
             symbol_tables: OnceLock::new(),
             symbols_by_address: OnceLock::new(),
+            cold_owners: OnceLock::new(),
             frames: OnceLock::new(),
             slots: OnceLock::new(),
             go: OnceLock::new(),

@@ -9,6 +9,7 @@ use memchr::memmem;
 use object::elf::{self, Sym64};
 use object::read::elf::FileHeader;
 use object::{LittleEndian as Le, SymbolIndex};
+use rustc_hash::FxHashMap;
 
 use super::Image;
 use super::file::{File, Section, header, string_at};
@@ -157,7 +158,12 @@ impl Image {
             let defined = versions.version(versions.version_index(Le, SymbolIndex(*index))).ok().flatten();
             table.name(entry) == name.as_bytes() && defined.is_some_and(|defined| defined.name() == version.as_bytes())
         });
-        Some(named.filter_map(|(_, entry)| table.symbol(entry)).collect())
+        Some(
+            named
+                .filter_map(|(_, entry)| table.symbol(entry))
+                .filter(|symbol| self.code(symbol.address).is_some())
+                .collect(),
+        )
     }
 
     /// The address of anything with this raw name, if there is just one.
@@ -211,6 +217,24 @@ impl Image {
             .last()
             .and_then(|nearest| self.symbols_at(nearest.0).max_by_key(|symbol| symbol.size));
         listed.filter(|symbol| symbol.range().contains(&address)).or_else(|| Some(self.go_function(address)?.symbol()))
+    }
+
+    /// The functions that have the name of the cold part at this address, less its `.cold`.
+    pub(crate) fn cold_owners(&self, part: u64) -> Vec<u64> {
+        let owners = self.cold_owners.get_or_init(|| {
+            let (mut parts, finder) = (FxHashMap::<_, Vec<_>>::default(), memmem::FinderRev::new(".cold"));
+            for part in self.symbols_containing(b".cold") {
+                parts.entry(&part.name[..finder.rfind(part.name).unwrap_or(0)]).or_default().push(part.address);
+            }
+            let mut owners = FxHashMap::<_, Vec<_>>::default();
+            for symbol in self.symbols_containing(b"").take_while(|_| !parts.is_empty()) {
+                for &part in parts.get(symbol.name).into_iter().flatten() {
+                    owners.entry(part).or_default().push(symbol.address);
+                }
+            }
+            owners
+        });
+        owners.get(&part).cloned().unwrap_or_default()
     }
 
     /// The start of the nearest function at or before an address, whatever its size.

@@ -165,7 +165,7 @@ impl Placer<'_> {
 
     fn lazy_obstacle(&self, rule: &Rule, flow: &Flow, returns: usize, symbols: &[String]) -> Option<String> {
         Some(match () {
-            () if rule.has(flag::GO) => "goroutines move between threads".to_owned(),
+            () if self.image.go_function(flow.start).is_some() => "goroutines move between threads".to_owned(),
             () if flow.incomplete => "part of its code could not be followed".to_owned(),
             () if rule.has(flag::JUMPS) => "it can leave by a jump".to_owned(),
             () if rule.has(flag::REPEATS) => "it jumps back to its start".to_owned(),

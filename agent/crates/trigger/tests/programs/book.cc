@@ -35,6 +35,7 @@ KEEP void fun(int value) { sink = value; }
 KEEP void fun(const char *text) { sink = text[0]; }
 KEEP void function() { sink = 1; }
 KEEP std::string label(const std::string &name, int width) { return name + std::to_string(width); }
+KEEP std::string tagged() { return "text"; }
 template <class Value> KEEP Value twice(Value value) { return value + value; }
 template short twice(short);
 

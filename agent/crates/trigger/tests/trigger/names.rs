@@ -31,7 +31,7 @@ fn cpp_functions_answer_to_their_source_names() {
     ] {
         assert_eq!(CPP.names(typed), expected, "{typed}");
     }
-    assert!(CPP.one("label").name.starts_with("label[abi:cxx11]("));
+    assert_eq!(CPP.one("tagged").offset, CPP.one("tagged[abi:cxx11]()").offset);
     for partial in ["fu", "ook::add", "unction", "less", "Price", "ns::Book<in>::add"] {
         CPP.refuses(partial, "there is no function");
     }
