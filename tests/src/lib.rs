@@ -1,0 +1,51 @@
+//! Runs the shipped binary and the workloads. See docs/testing.md.
+
+mod process;
+pub mod redis;
+mod run;
+mod suite;
+
+use std::path::{Path, PathBuf};
+
+pub use process::{Finished, Running, Signal};
+pub use run::{Ptagent, Recording, number, words};
+pub use suite::{Test, require, run_suite};
+
+/// The directory of this package.
+pub fn directory() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The binary under test.
+pub fn binary() -> PathBuf {
+    let path = std::env::var_os("TEST_PTAGENT");
+    require(path.is_some(), "TEST_PTAGENT is not set; use `cargo xtask test`");
+    path.unwrap_or_default().into()
+}
+
+/// A program or library that build.rs has compiled.
+pub fn workload(name: &str) -> String {
+    let path = format!("{}/{name}", env!("OUT_DIR"));
+    require(Path::new(&path).exists(), &format!("{name} did not build; `cargo xtask test` installs the compilers"));
+    path
+}
+
+/// Skips the test unless a program is installed.
+pub fn installed(program: &str) -> &str {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    require(std::env::split_paths(&path).any(|it| it.join(program).exists()), &format!("{program} is not installed"));
+    program
+}
+
+pub fn in_vm() -> bool {
+    std::env::var_os("TEST_VM").is_some()
+}
+
+/// The rows that Perfetto's own engine gives for a query on a trace.
+pub fn sql(trace: &Path, query: &str) -> Vec<serde_json::Value> {
+    let engine = std::env::var_os("TEST_PERFETTO");
+    require(engine.is_some(), "TEST_PERFETTO is not set; use `cargo xtask test`");
+    let mut node = std::process::Command::new("node");
+    node.arg(directory().join("perfetto/query.js")).args(engine).arg(trace).arg(query);
+    Running::start(&mut node).finish().expect_status(0).objects()
+}

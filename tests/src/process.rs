@@ -1,0 +1,135 @@
+//! A child process that is read line by line, never waited for without a deadline, and never left behind.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::process::Pid;
+pub use rustix::process::Signal;
+use serde_json::Value;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Running {
+    child: Child,
+    incoming: Receiver<String>,
+    lines: Vec<String>,
+    errors: Option<JoinHandle<String>>,
+    reaped: bool,
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    /// As a shell gives it.
+    pub status: i32,
+    pub lines: Vec<String>,
+    pub errors: String,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+        let (out, mut err) = (BufReader::new(child.stdout.take().unwrap()), child.stderr.take().unwrap());
+        let (sender, incoming) = channel();
+        std::thread::spawn(move || out.split(b'\n').flatten().try_for_each(|it| sender.send(String::from_utf8_lossy(&it).into())));
+        let errors = std::thread::spawn(move || {
+            let mut bytes = Vec::new();
+            err.read_to_end(&mut bytes).unwrap();
+            String::from_utf8_lossy(&bytes).into()
+        });
+        Self { child, incoming, lines: Vec::new(), errors: Some(errors), reaped: false }
+    }
+
+    /// Starts a workload, which then waits for [`Running::go`].
+    pub fn held(command: &[&str]) -> Self {
+        let mut running = Self::start(Command::new(command[0]).args(&command[1..]).env("HOLD", "1"));
+        running.wait_for("ready");
+        running
+    }
+
+    pub fn pid(&self) -> String {
+        self.child.id().to_string()
+    }
+
+    pub fn go(&mut self) {
+        self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    fn next_line(&mut self, deadline: Instant) -> Option<&String> {
+        match self.incoming.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(line) => self.lines.push(line),
+            Err(RecvTimeoutError::Disconnected) => return None,
+            Err(RecvTimeoutError::Timeout) => panic!("timed out after printing {:#?}", self.lines),
+        }
+        self.lines.last()
+    }
+
+    /// Reads up to the next line that contains the text.
+    pub fn wait_for(&mut self, text: &str) -> String {
+        let deadline = Instant::now() + PATIENCE;
+        while let Some(line) = self.next_line(deadline) {
+            if line.contains(text) {
+                return line.clone();
+            }
+        }
+        panic!("it ended without printing {text:?}: {:#?}", self.finish());
+    }
+
+    pub fn finish(&mut self) -> Finished {
+        let deadline = Instant::now() + PATIENCE;
+        self.child.stdin.take();
+        while self.next_line(deadline).is_some() {}
+        let status = self.child.wait().unwrap();
+        self.reaped = true;
+        let status = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap();
+        Finished { status, lines: std::mem::take(&mut self.lines), errors: self.errors.take().unwrap().join().unwrap() }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if !self.reaped {
+            let _ = rustix::process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+            let _ = self.child.wait();
+        }
+    }
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn expect_status(self, status: i32) -> Self {
+        assert_eq!(self.status, status, "{self:#?}");
+        self
+    }
+
+    /// Checks that it failed with one error, which has all these words in it.
+    #[track_caller]
+    pub fn expect_error(self, status: i32, words: &[&str]) {
+        let finished = self.expect_status(status);
+        let message = finished.errors.split_once("error: ").map_or("", |(_, message)| message);
+        assert!(words.iter().all(|word| message.contains(word)), "{words:?} are not all in {finished:#?}");
+        assert!(!message.contains("ptagent: error") && !message.contains("panicked"), "{finished:#?}");
+    }
+
+    pub fn text(&self) -> String {
+        self.lines.join("\n")
+    }
+
+    /// The lines that are JSON objects.
+    pub fn objects(&self) -> Vec<Value> {
+        self.lines.iter().filter(|line| line.starts_with('{')).map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The numbers on the lines that start with a label, as a workload prints them.
+    pub fn figures(&self, label: &str) -> Vec<u64> {
+        self.lines.iter().filter_map(|line| line.strip_prefix(label)?.strip_prefix(' ')?.parse().ok()).collect()
+    }
+}

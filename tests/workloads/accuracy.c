@@ -1,0 +1,57 @@
+/* accuracy CALLS MICROSECONDS: eight threads make that many calls of that length between them, half asleep and half
+ * busy, with quick calls in between, while two more threads keep the machine loaded.
+ *
+ * A probe's measurement lies between the time taken inside the function and the time taken around it. So the program
+ * prints how many calls were surely above 5 ms, and how many may have been. */
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "workload.h"
+
+enum { THREADS = 8, LOADERS = 2, QUICK_CALLS = 40 };
+static const uint64_t THRESHOLD = 5 * MS;
+
+static atomic_long surely, possibly, left, finished;
+static uint64_t length;
+
+NOINLINE uint64_t work(uint64_t nanoseconds, int asleep) {
+    uint64_t began = now(), took;
+    if (asleep) nap(nanoseconds - MS / 5);
+    do took = now() - began;
+    while (took < nanoseconds);
+    return took;
+}
+
+static void call(uint64_t nanoseconds, int asleep) {
+    uint64_t began = now();
+    surely += work(nanoseconds, asleep) > THRESHOLD;
+    possibly += now() - began > THRESHOLD;
+}
+
+static void *caller(void *unused) {
+    for (long number; (number = left--) > 0;) {
+        for (int quick = 0; quick < QUICK_CALLS; quick++) call(0, 0);
+        call(length, number % 2);
+    }
+    return unused;
+}
+
+static void *loader(void *unused) {
+    while (!finished) sink++;
+    return unused;
+}
+
+int main(int argc, char **argv) {
+    if (argc != 3) return 2;
+    left = atol(argv[1]);
+    length = atol(argv[2]) * 1000;
+    pthread_t threads[THREADS + LOADERS];
+    for (int index = 0; index < THREADS + LOADERS; index++)
+        pthread_create(&threads[index], NULL, index < THREADS ? caller : loader, NULL);
+    for (int index = 0; index < THREADS + LOADERS; index++) {
+        finished = index >= THREADS;
+        pthread_join(threads[index], NULL);
+    }
+    printf("surely %ld\npossibly %ld\ndone\n", (long)surely, (long)possibly);
+    return 0;
+}

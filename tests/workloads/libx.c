@@ -1,0 +1,7 @@
+#include "workload.h"
+
+int decode(int result, uint64_t nanoseconds) {
+    nap(nanoseconds);
+    sink++;
+    return result;
+}

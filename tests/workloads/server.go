@@ -1,0 +1,59 @@
+// Go's goroutines change threads, and their stacks move as they grow.
+package main
+
+import (
+	"fmt"
+	"os"
+	"sync"
+	"time"
+)
+
+// Server has a method to probe.
+type Server struct{ served int }
+
+//go:noinline
+func grow(depth int) int {
+	var padding [128]int
+	if depth == 0 {
+		return 0
+	}
+	padding[depth%128] = grow(depth - 1)
+	return padding[depth%128] + 1
+}
+
+//go:noinline
+func work(id int) int {
+	depth := grow(200 + id)
+	time.Sleep(10 * time.Millisecond)
+	return depth
+}
+
+// ServeHTTP takes as long as it is told to.
+//
+//go:noinline
+func (server *Server) ServeHTTP(wait time.Duration) {
+	time.Sleep(wait)
+	server.served++
+}
+
+func main() {
+	switch os.Args[1] {
+	case "goroutines":
+		var group sync.WaitGroup
+		for id := 0; id < 100; id++ {
+			group.Add(1)
+			go func(id int) {
+				defer group.Done()
+				work(id)
+			}(id)
+		}
+		group.Wait()
+	case "serves":
+		server := &Server{}
+		began := time.Now()
+		server.ServeHTTP(500 * time.Millisecond)
+		fmt.Println("near", time.Since(began).Nanoseconds())
+		server.ServeHTTP(3 * time.Second)
+	}
+	fmt.Println("done")
+}
