@@ -8,6 +8,9 @@ use rustc_hash::FxHashMap;
 /// The process that holds the kernel's mappings, as in perf.data. They are part of every address space.
 pub const KERNEL_PID: u32 = u32::MAX;
 
+/// The producer of a snapshot that was read from perf.data.
+pub const PERF_PRODUCER: &str = "perf";
+
 /// A position in a module, which is the same wherever the module is loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place {

@@ -68,6 +68,7 @@ mod flag {
 mod feature {
     pub const BUILD_ID: u64 = 2;
     pub const OS_RELEASE: u64 = 4;
+    pub const CPUS: u64 = 7;
     pub const CPUID: u64 = 9;
     pub const AUXTRACE: u64 = 18;
 }

@@ -13,7 +13,7 @@ use super::container::{Container, DAMAGED, Record, Unusable, halves, take, text,
 use super::files::{self, Finder};
 use super::sideband::Sideband;
 use super::{ANY, AUXTRACE_INTEL_PT, BUILD_ID_BYTES, feature, misc, record};
-use crate::space::KERNEL_PID;
+use crate::space::{KERNEL_PID, PERF_PRODUCER};
 use crate::trace::{self, clock};
 use crate::{Error, InputOptions};
 
@@ -79,7 +79,7 @@ fn convert(file: &Bytes, kcore_dir: &Path, options: &InputOptions) -> Result<Sna
     if let (Some(first), Some(last)) = (sideband.sched.first(), sideband.sched.last()) {
         manifest.window = first.time..manifest.window.end.max(last.time);
     }
-    manifest.producer = "perf".to_owned();
+    manifest.producer = PERF_PRODUCER.to_owned();
     manifest.host.kernel = container.text(feature::OS_RELEASE);
     manifest.processes = sideband.take_processes();
     (manifest.modules, records.sched) = (sideband.modules, sideband.sched);

@@ -3,13 +3,13 @@
 use std::io::Write;
 
 use bytes::BufMut;
-use ptagent_snapshot::{BufferOwner, ClockReading, Mapping, ModuleKind, Pt};
+use ptagent_snapshot::{BufferOwner, ClockReading, CpuModel, Mapping, Module, ModuleKind, Pt};
 
 use super::container::Origin;
 use super::{ANY, AUXTRACE_INTEL_PT, BUILD_ID_BYTES, FILE_HEADER_BYTES, MAGIC, feature, flag, misc, record, sample};
 use crate::Error;
 use crate::recording::Recording;
-use crate::space::KERNEL_PID;
+use crate::space::{KERNEL_PID, PERF_PRODUCER};
 use crate::states::{Cause, State};
 use crate::trace::{Trace, clock};
 
@@ -58,31 +58,53 @@ pub fn write(recording: &Recording, mut out: impl Write) -> Result<(), Error> {
 
     let (attr_at, attr_size) = (FILE_HEADER_BYTES + 8, attr.len() as u64);
     let (data_at, data_size) = (attr_at + attr_size, (records.bytes.len() + trace_bytes) as u64);
-    let features = 1 << feature::CPUID | 1 << feature::AUXTRACE;
+    let features = features(recording, &trace);
+    let present = features.iter().map(|(feature, _)| 1 << feature).sum();
     out.write_all(MAGIC)?;
-    out.write_all(&words(&[
-        FILE_HEADER_BYTES,
-        attr_size,
-        attr_at,
-        attr_size,
-        data_at,
-        data_size,
-        0,
-        0,
-        features,
-        0,
-        0,
-        0,
-    ]))?;
+    out.write_all(&words(&[FILE_HEADER_BYTES, attr_size, attr_at, attr_size, data_at, data_size]))?;
+    out.write_all(&words(&[0, 0, present, 0, 0, 0]))?;
     out.write_all(&[words(&[EVENT_ID]), attr, records.bytes].concat())?;
     traces().try_for_each(|bytes| out.write_all(bytes))?;
 
-    let cpuid = name(&format!("GenuineIntel,{},{},{}", pt.cpu.family, pt.cpu.model, pt.cpu.stepping));
-    let cpuid = [halves(&[cpuid.len() as u32]), cpuid].concat();
-    let (cpuid_at, cpuid_size) = (data_at + data_size + 32, cpuid.len() as u64);
-    // The index of the trace is empty, but without one perf refuses to print a branch's target.
-    out.write_all(&[words(&[cpuid_at, cpuid_size, cpuid_at + cpuid_size, 8]), cpuid, words(&[0])].concat())?;
-    Ok(())
+    let mut at = data_at + data_size + 16 * features.len() as u64;
+    for (_, bytes) in &features {
+        out.write_all(&words(&[at, bytes.len() as u64]))?;
+        at += bytes.len() as u64;
+    }
+    Ok(features.iter().try_for_each(|(_, bytes)| out.write_all(bytes))?)
+}
+
+/// The optional sections, in order.
+fn features(recording: &Recording, trace: &Trace) -> [(u64, Vec<u8>); 4] {
+    // Given the vDSO's build id, perf looks for it only in its cache, where only perf puts it. Otherwise it takes its own.
+    let cached = recording
+        .manifest
+        .modules
+        .iter()
+        .filter(|module| module.path == "[vdso]" && recording.manifest.producer == PERF_PRODUCER);
+    let build_ids = cached.filter_map(|module| {
+        let mut id = build_id(module)?;
+        id.resize(24, 0);
+        Some(framed(0, misc::USER, &[halves(&[ANY]), id, name(&module.path)].concat()))
+    });
+    let cpus = trace
+        .lanes
+        .iter()
+        .filter_map(|lane| lane.cpu())
+        .fold(recording.manifest.host.cpus, |cpus, cpu| cpus.max(cpu.saturating_add(1)));
+    let CpuModel { family, model, stepping } = trace.pt.cpu;
+    let cpuid = name(&format!("GenuineIntel,{family},{model},{stepping}"));
+    [
+        (feature::BUILD_ID, build_ids.flatten().collect()),
+        (feature::CPUS, halves(&[cpus.max(1); 2])),
+        (feature::CPUID, [halves(&[cpuid.len() as u32]), cpuid].concat()),
+        // The index of the trace is empty, but without one perf refuses to print a branch's target.
+        (feature::AUXTRACE, words(&[0])),
+    ]
+}
+
+fn build_id(module: &Module) -> Option<Vec<u8>> {
+    hex::decode(module.build_id.as_ref()?).ok().filter(|id| id.len() <= BUILD_ID_BYTES)
 }
 
 /// perf's clock is one straight line of the TSC, which the snapshot's need not be.
@@ -150,7 +172,7 @@ impl Records {
     fn mapping(&mut self, recording: &Recording, pid: u32, mapping: &Mapping) {
         let Mapping { addresses, offset, module, lifetime } = mapping;
         let module = &recording.manifest.modules[*module];
-        let id = module.build_id.as_ref().and_then(|id| hex::decode(id).ok()).filter(|id| id.len() <= BUILD_ID_BYTES);
+        let id = build_id(module);
         let mut identity = id.as_ref().map(|id| [&halves(&[id.len() as u32])[..], id].concat()).unwrap_or_default();
         identity.resize(24, 0);
         let body = [

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::layout::Layout;
 use super::{Frame, FrameId, Function};
-use crate::space::Place;
+use crate::space::{PERF_PRODUCER, Place};
 use crate::text::printable;
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -82,7 +82,7 @@ impl<'a> Tables<'a> {
             return Ok(Image { contents: contents.unwrap_or_default(), ..Image::default() });
         }
         let contents = contents.ok_or(match &*self.snapshot.manifest.producer {
-            "perf" => "no file with its build id was found; give --symfs or --buildid-dir, or for the kernel record with --kcore",
+            PERF_PRODUCER => "no file with its build id was found; give --symfs or --buildid-dir, or for the kernel record with --kcore",
             _ => "the snapshot has no copy of it",
         })?;
         let layout = Layout::parse(&contents).map_err(|cause| self.warn(index, "names", cause)).unwrap_or_default();
