@@ -11,10 +11,20 @@ use crate::workspace::Workspace;
 
 /// The directory of the recordings, `NAME.data`, and of their binaries by build id, `.debug`.
 pub fn ensure(workspace: &Workspace) -> Result<PathBuf> {
+    record(workspace, "programs")
+}
+
+/// Like [`ensure()`], with one recording that is about ten times the size of `sqlite3.data`.
+pub fn ensure_large(workspace: &Workspace) -> Result<PathBuf> {
+    record(workspace, "large")
+}
+
+fn record(workspace: &Workspace, set: &str) -> Result<PathBuf> {
     let script = workspace.path("tests/vpt/guest/corpus.sh");
     let plugin = cache::contents(&workspace.path("tests/vpt/plugin/src"))?;
-    cache::ensure("corpus", (cache::contents(&script)?, plugin, Image::ensure(workspace)?.root()), |entry| {
-        let job = Job { command: vec!["bash".into(), script.into()], directory: entry.into(), environment: Vec::new() };
+    cache::ensure("corpus", (set, cache::contents(&script)?, plugin, Image::ensure(workspace)?.root()), |entry| {
+        let command = vec!["bash".into(), script.into(), set.into()];
+        let job = Job { command, directory: entry.into(), environment: Vec::new() };
         let status = Machine { timeout: 1800, ..Machine::DEFAULT }.run(workspace, &job, &mut io::stderr())?;
         ensure!(status == 0, "recording failed with status {status}");
         Ok(())

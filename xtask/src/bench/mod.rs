@@ -1,6 +1,12 @@
 //! Benchmarks, a module each. Every one prints its own table.
 
 mod decoder;
+mod offline;
+mod probes;
+mod report;
+
+use std::env;
+use std::path::{self, PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -10,8 +16,12 @@ use crate::workspace::Workspace;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Benchmark {
+    /// What triggers cost their target, and how soon a hit freezes the recording, against bpftrace
+    Probes,
     /// The PT decoder against libipt, on recordings of real programs
     Decoder,
+    /// `report` and `export` against `perf script`, on the same recordings
+    Offline,
 }
 
 /// Runs one benchmark, or all of them.
@@ -19,8 +29,15 @@ pub fn run(workspace: &Workspace, only: Option<Benchmark>) -> Result<()> {
     host::install_packages(&workspace.shell()?)?;
     for benchmark in only.as_ref().map_or(Benchmark::value_variants(), std::slice::from_ref) {
         match benchmark {
+            Benchmark::Probes => probes::run(workspace, &ptagent(workspace)?)?,
             Benchmark::Decoder => decoder::run(workspace)?,
+            Benchmark::Offline => offline::run(workspace, &ptagent(workspace)?)?,
         }
     }
     Ok(())
+}
+
+/// The binary to measure.
+fn ptagent(workspace: &Workspace) -> Result<PathBuf> {
+    env::var_os("TEST_PTAGENT").map_or_else(|| workspace.build_ptagent(), |given| Ok(path::absolute(given)?))
 }

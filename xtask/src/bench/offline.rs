@@ -1,0 +1,174 @@
+//! ptagent's `report` and `export` against `perf script`, as whole processes, on recordings of real programs.
+
+use std::io::{BufRead, BufReader};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use procfs::process::Process;
+use serde_json::Value;
+
+use super::report::{self, verdict};
+use crate::cache::{self, Scratch};
+use crate::corpus;
+use crate::vm::Image;
+use crate::workspace::Workspace;
+
+const ROUNDS: usize = 2;
+/// Times faster than perf.
+const REPORT_GOAL: f64 = 25.0;
+const EXPORT_GOAL: f64 = 10.0;
+const MEMORY_GOAL_MB: f64 = 200.0;
+const MEMORY_POLL: Duration = Duration::from_micros(500);
+/// The calls in a report, over the call instructions that perf decodes. A report counts tail calls too.
+const CALLS_RATIO: RangeInclusive<f64> = 0.99..=1.6;
+
+/// The commands that read one recording.
+struct Readers<'a> {
+    ptagent: &'a Path,
+    image: &'a Image,
+    recording: &'a Path,
+}
+
+pub fn run(workspace: &Workspace, ptagent: &Path) -> Result<()> {
+    let (image, scratch) = (&Image::ensure(workspace)?, Scratch::new()?);
+    let (ordinary, large) = (recordings(&corpus::ensure(workspace)?)?, recordings(&corpus::ensure_large(workspace)?)?);
+    let heading = report::heading([Command::new(ptagent), image.host_command("perf")])?;
+    let mut rows = Vec::new();
+    for recording in ordinary.iter().chain(&large) {
+        eprintln!("Reading {}", recording.display());
+        // perf would take minutes over a large one.
+        let trace = (!large.contains(recording)).then(|| scratch.path().join("trace"));
+        rows.push(Readers { ptagent, image, recording }.row(trace.as_deref())?);
+    }
+    let columns = [
+        "Recording".into(),
+        "MB".into(),
+        "Calls".into(),
+        "perf, ms".into(),
+        "`report`, ms".into(),
+        "Ratio".into(),
+        format!("{REPORT_GOAL} met"),
+        "`export`, ms".into(),
+        "Ratio".into(),
+        format!("{EXPORT_GOAL} met"),
+        "Memory, MB".into(),
+        format!("{MEMORY_GOAL_MB} met"),
+    ];
+    let method = format!(
+        "Times are the least wall time of {ROUNDS} rounds. perf is `perf script --itrace=cr` to /dev/null, and `export` \
+         writes a Perfetto file.\nMemory is the peak anonymous memory of `report`, sampled every {MEMORY_POLL:?}."
+    );
+    report::print(&heading, columns.each_ref().map(String::as_str), rows, &method);
+    Ok(())
+}
+
+fn recordings(directory: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "data"));
+    paths.sort();
+    Ok(paths)
+}
+
+fn output(command: &mut Command) -> Result<Vec<u8>> {
+    let output = command.output()?;
+    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(output.stdout)
+}
+
+/// Lowers `least` to the milliseconds that `command` takes, if they are fewer.
+fn time(least: &mut f64, mut command: Command) -> Result<()> {
+    let began = Instant::now();
+    output(command.stdout(Stdio::null()))?;
+    *least = least.min(began.elapsed().as_secs_f64() * 1e3);
+    Ok(())
+}
+
+/// The kernel's own high-water mark would include the mapped input.
+fn peak_anonymous_mb(mut command: Command) -> Result<f64> {
+    let mut child = command.stdout(Stdio::null()).spawn()?;
+    let (process, mut peak_kib) = (Process::new(child.id().try_into()?)?, 0);
+    while child.try_wait()?.is_none() {
+        let status = process.status()?;
+        peak_kib = peak_kib.max(status.rssanon.unwrap_or(0) + status.rssshmem.unwrap_or(0));
+        thread::sleep(MEMORY_POLL);
+    }
+    ensure!(child.wait()?.success(), "{command:?} failed");
+    Ok((peak_kib * 1024) as f64 / 1e6)
+}
+
+impl Readers<'_> {
+    /// Both tools find the binaries by build id, in the `.debug` below this.
+    fn symfs(&self) -> &Path {
+        self.recording.parent().expect("it is a file")
+    }
+
+    fn ptagent(&self, verb: &str) -> Command {
+        let mut command = Command::new(self.ptagent);
+        command.arg(verb).arg(self.recording).arg("--symfs").arg(self.symfs());
+        command
+    }
+
+    fn perf(&self) -> Command {
+        let mut command = self.image.host_command("perf");
+        command.args(["script", "--itrace=cr", "--input"]).arg(self.recording).arg("--symfs").arg(self.symfs());
+        command
+    }
+
+    fn calls_by_perf(&self) -> Result<u64> {
+        let entry = cache::ensure("perf-calls", (self.recording, self.recording.metadata()?.modified()?), |entry| {
+            let mut perf = self.perf().arg("--fields=flags").stdout(Stdio::piped()).spawn()?;
+            let lines = BufReader::new(perf.stdout.take().expect("it is piped")).lines().map_while(Result::ok);
+            let calls = lines.filter(|line| line.split_whitespace().any(|flag| flag == "call")).count();
+            ensure!(perf.wait()?.success(), "perf script failed");
+            Ok(fs::write(entry.join("count"), calls.to_string())?)
+        })?;
+        Ok(fs::read_to_string(entry.join("count"))?.parse()?)
+    }
+
+    /// The calls that `report` finds. It fails unless both tools decode the whole recording.
+    fn checked_calls(&self) -> Result<u64> {
+        let report: Value = serde_json::from_slice(&output(self.ptagent("report").arg("--json"))?)?;
+        let functions = report["functions"].as_array().context("the report has no functions")?;
+        let ours: u64 = functions.iter().filter_map(|function| function["calls"].as_u64()).sum();
+        let theirs = self.calls_by_perf()?;
+        ensure!(CALLS_RATIO.contains(&(ours as f64 / theirs as f64)), "ptagent found {ours} calls, and perf {theirs}");
+        Ok(ours)
+    }
+
+    /// With no `trace` to export to, only `report` is measured.
+    fn row(&self, trace: Option<&Path>) -> Result<[String; 12]> {
+        let calls = self.checked_calls()?;
+        let ([mut perf, mut report, mut export], mut memory) = ([f64::INFINITY; 3], 0.0);
+        for _ in 0..ROUNDS {
+            memory = peak_anonymous_mb(self.ptagent("report"))?.max(memory);
+            time(&mut report, self.ptagent("report"))?;
+            let Some(trace) = trace else { continue };
+            let mut command = self.ptagent("export");
+            command.args(["--format=perfetto", "--output"]).arg(trace);
+            time(&mut export, command)?;
+            let bytes = trace.metadata()?.len();
+            ensure!(bytes >= calls, "a trace of {bytes} bytes cannot hold {calls} calls");
+            fs::remove_file(trace)?;
+            time(&mut perf, self.perf())?;
+        }
+        let compared = |cell: String| if trace.is_some() { cell } else { String::new() };
+        Ok([
+            self.recording.file_stem().unwrap_or_default().display().to_string(),
+            format!("{:.1}", self.recording.metadata()?.len() as f64 / 1e6),
+            calls.to_string(),
+            compared(format!("{perf:.0}")),
+            format!("{report:.0}"),
+            compared(format!("{:.1}", perf / report)),
+            compared(verdict(perf / report >= REPORT_GOAL)),
+            compared(format!("{export:.0}")),
+            compared(format!("{:.1}", perf / export)),
+            compared(verdict(perf / export >= EXPORT_GOAL)),
+            format!("{memory:.0}"),
+            verdict(memory < MEMORY_GOAL_MB),
+        ])
+    }
+}

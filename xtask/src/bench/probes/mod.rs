@@ -1,0 +1,124 @@
+//! ptagent against bpftrace, each waiting for a slow call at a hot site.
+
+mod cost;
+mod freeze;
+mod target;
+mod tool;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use self::cost::{Cost, STEADY_MS};
+use self::target::Site;
+use self::tool::{Rig, Tool};
+use super::report::{self, percentile, verdict};
+use crate::workspace::Workspace;
+
+const ROUNDS: usize = 3;
+/// tests/workloads/bench/calls.c has it too.
+const THRESHOLD_MS: u32 = 5;
+const SLOW_MS: u32 = 8;
+/// Each with the share of bpftrace's cost that ptagent should stay under.
+const FUNCTIONS: [(Site, f64); 4] = [
+    (Site::Function("push"), 0.5),
+    (Site::Function("endbr64"), 0.15),
+    (Site::Function("sub"), 0.15),
+    (Site::Function("mov"), 0.15),
+];
+const WATCHED_SYSCALL: Site = Site::Syscall("poll");
+const OTHER_SYSCALL: Site = Site::Syscall("getppid");
+const SYSCALL_GOAL: f64 = 0.6;
+const FREEZE_GOAL: f64 = 0.1;
+
+#[derive(Default)]
+struct Results {
+    costs: HashMap<(Tool, Site), Vec<Cost>>,
+    freezes: HashMap<Tool, Vec<f64>>,
+}
+
+pub fn run(workspace: &Workspace, ptagent: &Path) -> Result<()> {
+    let rig = Rig::new(workspace, ptagent)?;
+    let heading = report::heading(rig.programs())?;
+    let mut results = Results::default();
+    for round in 1..=ROUNDS {
+        eprintln!("Round {round} of {ROUNDS}");
+        results.add_round(&rig)?;
+    }
+    let auto = Vec::from_iter(FUNCTIONS.iter().flat_map(|&(site, _)| &results.costs[&(Tool::Ptagent, site)]));
+    let method = format!(
+        "The threshold is {THRESHOLD_MS} ms. A cost is the median of {ROUNDS} rounds, each of {STEADY_MS} ms in steady \
+         state, in the caller's CPU time.\n`--timing auto` ended lazy in {} of {} runs. Freezes are of {} hits for each \
+         tool, beside a spinning thread for each CPU.",
+        auto.iter().filter(|cost| cost.was_lazy).count(),
+        auto.len(),
+        results.freezes[&Tool::Ptagent].len(),
+    );
+    report::print(&heading, ["Measure", "ptagent", "bpftrace", "Ratio", "Target", "Met"], results.rows(), &method);
+    Ok(())
+}
+
+fn row(measure: &str, [ours, theirs]: [f64; 2], goal: Option<f64>) -> [String; 6] {
+    let number = |value: f64| format!("{value:.*}", usize::from(value < 100.0));
+    let ratio = ours / theirs;
+    [
+        measure.into(),
+        number(ours),
+        number(theirs),
+        // A peer's figure that rounds to nothing is noise.
+        if theirs >= 0.05 { format!("{ratio:.3}") } else { String::new() },
+        goal.map(|goal| goal.to_string()).unwrap_or_default(),
+        goal.map(|goal| verdict(ours <= goal * theirs)).unwrap_or_default(),
+    ]
+}
+
+impl Results {
+    fn add_round(&mut self, rig: &Rig) -> Result<()> {
+        let pair = [Tool::Ptagent, Tool::Bpftrace];
+        let functions =
+            FUNCTIONS.map(|(site, _)| [Tool::Ptagent, Tool::Bpftrace, Tool::PtagentExact].map(|it| (it, site)));
+        for (tool, site) in functions.into_iter().flatten().chain(pair.map(|tool| (tool, WATCHED_SYSCALL))) {
+            let cost = cost::measure(rig, tool, site).with_context(|| format!("{tool:?} on {}", site.name()))?;
+            self.costs.entry((tool, site)).or_default().push(cost);
+        }
+        for tool in pair {
+            let delays = freeze::measure(rig, tool).with_context(|| format!("{tool:?}, freezing"))?;
+            self.freezes.entry(tool).or_default().extend(delays);
+        }
+        Ok(())
+    }
+
+    /// For `ours` and for bpftrace, over all rounds at `sites`.
+    fn medians(&self, ours: Tool, sites: &[Site], figure: fn(&Cost) -> f64) -> [f64; 2] {
+        [ours, Tool::Bpftrace]
+            .map(|it| percentile(sites.iter().flat_map(|&site| &self.costs[&(it, site)]).map(figure), 50))
+    }
+
+    fn rows(&self) -> Vec<[String; 6]> {
+        let mut rows = Vec::new();
+        for (tool, suffix) in [(Tool::Ptagent, ""), (Tool::PtagentExact, ", `--timing exact`")] {
+            for (site, goal) in FUNCTIONS {
+                let measure = format!("ns added to `{}`{suffix}", site.name());
+                let added = self.medians(tool, &[site], |cost| cost.added);
+                rows.push(row(&measure, added, (tool == Tool::Ptagent).then_some(goal)));
+            }
+        }
+        let syscall = |figure| self.medians(Tool::Ptagent, &[WATCHED_SYSCALL], figure);
+        let function = |figure| self.medians(Tool::Ptagent, &FUNCTIONS.map(|(site, _)| site), figure);
+        let freeze = |percent| [Tool::Ptagent, Tool::Bpftrace].map(|it| percentile(self.freezes[&it].clone(), percent));
+        rows.extend([
+            row("ns added to a watched system call", syscall(|cost| cost.added), Some(SYSCALL_GOAL)),
+            row("ns added in another process, same call", syscall(|cost| cost.added_to_others[0]), None),
+            row("ns added in another process, other call", syscall(|cost| cost.added_to_others[1]), None),
+            row("Hit to frozen ring, p50, us", freeze(50), None),
+            row("Hit to frozen ring, p99, us", freeze(99), Some(FREEZE_GOAL)),
+            row("Own CPU on a function, %", function(|cost| cost.cpu_percent), None),
+            row("Own CPU on a system call, %", syscall(|cost| cost.cpu_percent), None),
+            row("Resident memory, MB", function(|cost| cost.resident_mb), None),
+            row("Start to armed on a function, ms", function(|cost| cost.ms_to_arm), None),
+            row("Start to armed on a system call, ms", syscall(|cost| cost.ms_to_arm), None),
+        ]);
+        rows
+    }
+}

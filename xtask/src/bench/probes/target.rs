@@ -1,0 +1,88 @@
+//! The process that is traced: tests/workloads/bench/calls.c.
+
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use anyhow::{Context, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Site {
+    /// The function that starts with this instruction.
+    Function(&'static str),
+    Syscall(&'static str),
+}
+
+impl Site {
+    pub fn name(self) -> String {
+        match self {
+            Self::Function(instruction) => format!("starts_{instruction}"),
+            Self::Syscall(name) => name.into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Step {
+    /// As many calls as fit in this many milliseconds.
+    Fast(Site, u32),
+    /// One call that exceeds the threshold.
+    Slow(Site),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub calls: u64,
+    cpu_ns: u64,
+    /// By the target's own clock. It includes fast calls that may have been held up by other processes.
+    pub possible_hits: u64,
+}
+
+impl Totals {
+    pub fn cpu_ns_per_call(self) -> f64 {
+        self.cpu_ns as f64 / self.calls as f64
+    }
+}
+
+/// It ends when this is dropped, and a tool that watches it then ends too.
+pub struct Target {
+    child: Child,
+    answers: Lines<BufReader<ChildStdout>>,
+}
+
+impl Target {
+    pub fn start(program: &Path) -> Result<Self> {
+        let mut child = Command::new(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let answers = BufReader::new(child.stdout.take().expect("it is piped")).lines();
+        Ok(Self { child, answers })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Takes the steps with no pause between them.
+    pub fn run(&mut self, steps: &[Step]) -> Result<Totals> {
+        let lines = String::from_iter(steps.iter().map(|step| match step {
+            Step::Fast(site, milliseconds) => format!("fast {} {milliseconds}\n", site.name()),
+            Step::Slow(site) => format!("slow {} {}\n", site.name(), super::SLOW_MS),
+        }));
+        self.child.stdin.as_ref().expect("it is piped").write_all(lines.as_bytes())?;
+        steps.iter().try_fold(Totals::default(), |sum, _| {
+            let answer = self.answers.next().context("the target has died")??;
+            let [calls, cpu_ns, possible_hits]: [u64; 3] = serde_json::from_str(&answer)?;
+            Ok(Totals {
+                calls: sum.calls + calls,
+                cpu_ns: sum.cpu_ns + cpu_ns,
+                possible_hits: sum.possible_hits + possible_hits,
+            })
+        })
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        // Waiting closes its input.
+        let _ = self.child.wait();
+    }
+}
