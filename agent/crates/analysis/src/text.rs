@@ -5,6 +5,7 @@ use std::fmt;
 
 /// Names are cut to this many characters on a terminal.
 const MAX_PRINTED_CHARS: usize = 300;
+const MAX_UNABRIDGED_BYTES: usize = 48;
 
 /// A name from a target, made safe for a terminal: of bounded length, and with escapes in place of characters that
 /// move the cursor, reorder text or cannot be seen.
@@ -21,6 +22,28 @@ pub fn printable(name: &str) -> Cow<'_, str> {
         text.push_str("...");
     }
     text.into()
+}
+
+/// A function's name for the report: printable, and if it is long, without its template arguments.
+pub fn brief(name: &str) -> String {
+    let mut short = String::new();
+    let (mut depth, mut last) = (0u32, ' ');
+    for c in name.chars() {
+        // A `<` that follows no name opens Rust's `<T as Trait>`, or is an operator.
+        let opens = c == '<' && (depth > 0 || (last.is_alphanumeric() || last == '_') && !short.ends_with("operator"));
+        match c {
+            _ if opens => depth += 1,
+            '>' if depth > 0 && last != '-' => {
+                depth -= 1;
+                short += if depth == 0 { "<...>" } else { "" };
+            }
+            _ if depth == 0 => short.push(c),
+            _ => {}
+        }
+        last = c;
+    }
+    let is_better = name.len() > MAX_UNABRIDGED_BYTES && depth == 0 && short.len() < name.len();
+    printable(if is_better { &short } else { name }).into_owned()
 }
 
 fn is_plain(c: char) -> bool {
@@ -65,6 +88,20 @@ mod tests {
         assert_eq!(printable("<a as \"b\">::größe"), "<a as \"b\">::größe");
         assert_eq!(printable("a\x1b[2J\n\u{9b}\u{202e}"), r"a\u{1b}[2J\n\u{9b}\u{202e}");
         assert_eq!(printable(&"é".repeat(800_000)).chars().count(), MAX_PRINTED_CHARS + 3);
+    }
+
+    #[test]
+    fn long_names_lose_their_template_arguments() {
+        for (name, short) in [
+            ("Book<int>::add", "Book<int>::add"),
+            ("std::map<int, std::vector<int, std::allocator<int> > >::operator<", "std::map<...>::operator<"),
+            (
+                "<alloc::vec::Vec<fn() -> u8, A> as core::ops::Drop>::drop",
+                "<alloc::vec::Vec<...> as core::ops::Drop>::drop",
+            ),
+        ] {
+            assert_eq!(brief(name), short);
+        }
     }
 
     #[test]

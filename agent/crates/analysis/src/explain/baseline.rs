@@ -1,22 +1,64 @@
 //! What the fast calls of the triggering function did, in the trace before the slow one ended.
 
+use std::fmt;
+
 use rustc_hash::FxHashMap;
 
 use crate::recording::{Recording, ThreadId};
 use crate::states::length;
-use crate::symbols::FrameId;
+use crate::symbols::{Frame, FrameId};
+use crate::text::{count, duration};
 use crate::timeline::{Basis, Sink, Span};
+use crate::tree::{NodeId, Tree};
+
+/// Taking this many times as long as in a fast call is worth a remark.
+const REMARKABLE: u64 = 4;
 
 #[derive(Default)]
 pub struct Baseline {
-    pub calls: u64,
+    calls: u64,
+    /// The time of all the fast calls in each frame that they reached, with its callees.
     times: FxHashMap<FrameId, u64>,
 }
 
+/// How a part of the slow call differs from the fast calls.
+#[derive(Clone, Copy)]
+pub enum Contrast {
+    Absent { calls: u64 },
+    Shorter { mean: u64 },
+}
+
+impl fmt::Display for Contrast {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Absent { calls } => write!(f, "not in the {} before it", count(calls, "fast call")),
+            Self::Shorter { mean } => write!(f, "{} in an average fast call", duration(mean)),
+        }
+    }
+}
+
 impl Baseline {
-    /// The time of all the fast calls in `frame` and its callees. There is none if they never got there.
-    pub fn time(&self, frame: FrameId) -> Option<u64> {
-        self.times.get(&frame).copied()
+    /// The traced nodes of the slow call that differ. Below one that is absent from the fast calls, all do.
+    pub fn contrasts(&self, recording: &Recording, tree: &Tree) -> FxHashMap<NodeId, Contrast> {
+        let mut contrasts = FxHashMap::default();
+        let call = tree.trigger.filter(|_| self.calls > 0);
+        let mut pending = call.map(|call| tree.nodes[call].children.clone()).unwrap_or_default();
+        while let Some(id) = pending.pop() {
+            let node = &tree.nodes[id];
+            let is_comparable = |&frame: &FrameId| {
+                let frame = recording.symbols.frame(frame);
+                // A trace does not show inlined functions.
+                node.estimated == 0 && !frame.is_lost() && !matches!(frame, Frame::Function { inlined: true, .. })
+            };
+            let Some(frame) = node.frame.filter(is_comparable) else { continue };
+            let Some(mean) = self.times.get(&frame).map(|time| time / self.calls) else {
+                contrasts.insert(id, Contrast::Absent { calls: self.calls });
+                continue;
+            };
+            contrasts.extend((node.total / REMARKABLE > mean).then_some((id, Contrast::Shorter { mean })));
+            pending.extend(&node.children);
+        }
+        contrasts
     }
 }
 

@@ -7,10 +7,10 @@ mod prose;
 use std::io::{self, Write};
 
 use ptagent_snapshot::{SiteKind, Snapshot};
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use self::baseline::{Baseline, BaselineBuilder};
+use self::baseline::{BaselineBuilder, Contrast};
 use crate::Error;
 use crate::recording::{Recording, ThreadId, Trigger};
 use crate::states::{Shares, length};
@@ -117,9 +117,9 @@ pub fn explain(snapshot: &Snapshot) -> Result<Explanation, Error> {
     } else {
         timeline::replay(&recording, Detail::Trigger, &mut sinks.0)?
     };
-    let (tree, baseline) = (sinks.0.finish(), sinks.1.finish());
-    let in_call = tree.trigger.iter().flat_map(|&call| tree.walk(call)).map(|(node, _)| node).collect();
-    let findings = Findings { recording: &recording, tree, baseline, in_call, outcome };
+    let tree = sinks.0.finish();
+    let contrasts = sinks.1.finish().contrasts(&recording, &tree);
+    let findings = Findings { recording: &recording, tree, contrasts, outcome };
     let (lines, summary, functions) = (findings.lines(), findings.summary(), findings.functions());
     Ok(Explanation { lines, summary, functions, warnings: recording.take_warnings() })
 }
@@ -127,9 +127,7 @@ pub fn explain(snapshot: &Snapshot) -> Result<Explanation, Error> {
 struct Findings<'a> {
     recording: &'a Recording<'a>,
     tree: Tree,
-    baseline: Baseline,
-    /// The nodes below the trigger's.
-    in_call: FxHashSet<NodeId>,
+    contrasts: FxHashMap<NodeId, Contrast>,
     outcome: Outcome,
 }
 
@@ -183,7 +181,10 @@ impl Findings<'_> {
     /// The nodes below `root` down to where most of its time went: each outweighs its parent's own time.
     fn hot_nodes(&self, root: NodeId) -> Vec<NodeId> {
         let nodes = &self.tree.nodes;
-        let is_lost = |&child: &NodeId| self.frame(child).is_some_and(|frame| frame.is_lost());
+        // A trace speaks for the part of the call that it covers, if nothing speaks for the rest.
+        let is_blank =
+            |frame: Frame| frame.is_lost() || self.is_traced() && frame.activity() == Some(Activity::Unsampled);
+        let is_lost = |&child: &NodeId| self.frame(child).is_some_and(is_blank);
         let lost: u64 = nodes[root].children.iter().copied().filter(is_lost).map(|child| nodes[child].total).sum();
         let least = (nodes[root].total - lost) as f64 * HOT_SHARE;
         let heaviest = |&parent: &NodeId| {

@@ -1,9 +1,10 @@
 //! The part of a call tree that is worth reading, as indented rows.
 
 use super::Findings;
+use super::baseline::Contrast;
 use crate::recording::ThreadId;
 use crate::symbols::{Activity, Frame};
-use crate::text::{count, duration, file_name, printable};
+use crate::text::{brief, count, duration, file_name, printable};
 use crate::tree::NodeId;
 
 /// A node needs this share of its root's time to get a row, and more if there would be too many rows.
@@ -23,7 +24,7 @@ pub struct Row {
 
 impl Row {
     pub fn new(depth: usize, time: &str, name: &str) -> Self {
-        let text = format!("{:indent$}{time}  {}", "", printable(name), indent = 2 * depth);
+        let text = format!("{:indent$}{time}  {}", "", brief(name), indent = 2 * depth);
         Self { node: None, text, line: String::new(), remark: String::new() }
     }
 }
@@ -91,18 +92,6 @@ impl Findings<'_> {
         format!("{}{}", if node.estimated > node.total / 100 { "~" } else { "" }, duration(node.total))
     }
 
-    /// How a node of the triggering call differs from the fast calls before it.
-    pub(super) fn contrast(&self, id: NodeId) -> Option<String> {
-        let (node, calls) = (&self.tree.nodes[id], self.baseline.calls);
-        let is_traced = node.estimated == 0 && !self.frame(id)?.is_lost() && self.in_call.contains(&id);
-        let usual = self.baseline.time(node.frame.filter(|_| calls > 0 && is_traced)?);
-        match usual.map(|time| time / calls) {
-            None => Some(format!("not in the {} before it", count(calls, "fast call"))),
-            Some(mean) if node.total / 4 > mean => Some(format!("usually {}", duration(mean.max(1)))),
-            Some(_) => None,
-        }
-    }
-
     fn row(&self, thread: ThreadId, id: NodeId, depth: usize) -> Row {
         let node = &self.tree.nodes[id];
         let frame = self.frame(id);
@@ -120,7 +109,11 @@ impl Findings<'_> {
         Row {
             node: Some(id),
             line: line.map(|at| format!("{}:{}", printable(file_name(&at.file)), at.number)).unwrap_or_default(),
-            remark: [self.contrast(id), tally, inlined].into_iter().flatten().collect::<Vec<_>>().join(", "),
+            remark: [self.contrasts.get(&id).map(Contrast::to_string), tally, inlined]
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(", "),
             ..Row::new(depth, &self.time_of(id), &frame.map(|frame| frame.to_string()).unwrap_or_default())
         }
     }

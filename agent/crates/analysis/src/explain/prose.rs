@@ -9,7 +9,7 @@ use super::{Call, Findings};
 use crate::recording::{ThreadId, Trigger};
 use crate::states::{Shares, length};
 use crate::symbols::{Activity, Frame};
-use crate::text::{count, duration, printable};
+use crate::text::{brief, count, duration, printable};
 use crate::tree::NodeId;
 
 const CALL_ROWS: usize = 24;
@@ -30,7 +30,7 @@ impl Findings<'_> {
 
     fn call_lines(&self, call: &Call) -> Vec<String> {
         let Trigger { hit, thread, .. } = *call.trigger;
-        let mut heading = format!("{}  {}", self.thread_name(thread), duration(call.latency));
+        let mut heading = format!("{}  {}", self.recording.threads[thread].title(), duration(call.latency));
         if hit.running {
             heading += " and still running";
         }
@@ -61,7 +61,7 @@ impl Findings<'_> {
 
     /// Says in one line where the hot path ends.
     fn verdict(&self, hot: &[NodeId]) -> String {
-        let name = |node: &NodeId| self.frame(*node).map(|frame| printable(&frame.to_string()).into_owned());
+        let name = |node: &NodeId| self.frame(*node).map(|frame| brief(&frame.to_string()));
         let mut functions = hot.iter().rev().filter(|&&node| self.activity(node).is_none()).filter_map(name);
         let end = hot[hot.len() - 1];
         let mut text = format!("chiefly {}", self.time_of(end));
@@ -71,8 +71,13 @@ impl Findings<'_> {
         if let Some(innermost) = functions.next() {
             text += &format!(" in {innermost}");
         }
-        text = functions.take(3).fold(text, |text, caller| format!("{text} < {caller}"));
-        self.contrast(end).into_iter().fold(text, |text, contrast| format!("{text}; {contrast}"))
+        text = functions.take(2).fold(text, |text, caller| format!("{text} < {caller}"));
+        let differs = hot.iter().rev().find_map(|node| Some((node, self.contrasts.get(node)?)));
+        match differs {
+            Some((node, contrast)) if *node != end => format!("{text}; {}: {contrast}", name(node).unwrap_or_default()),
+            Some((_, contrast)) => format!("{text}; {contrast}"),
+            None => text,
+        }
     }
 
     /// A system call has no callees, only what the thread did in it.
@@ -127,7 +132,7 @@ impl Findings<'_> {
         }
         let callers = self.callers(trigger);
         let names = callers.iter().rev().map(|span| self.recording.symbols.frame(span.frame).to_string());
-        let mut names: Vec<_> = names.take(MAX_CALLERS).map(|name| printable(&name).into_owned()).collect();
+        let mut names: Vec<_> = names.take(MAX_CALLERS).map(|name| brief(&name)).collect();
         if callers.len() > MAX_CALLERS {
             names.push("...".to_owned());
         }
@@ -145,7 +150,8 @@ impl Findings<'_> {
             SiteKind::Point | SiteKind::Span => "reached",
             SiteKind::Signal => "got",
         };
-        let mut lines = vec![format!("{}  {event} {}", self.thread_name(trigger.thread), printable(&site.name))];
+        let mut lines =
+            vec![format!("{}  {event} {}", self.recording.threads[trigger.thread].title(), printable(&site.name))];
         lines.extend(self.context(trigger));
         lines.extend(self.thread_lines(trigger.thread));
         lines
@@ -175,13 +181,9 @@ impl Findings<'_> {
             (false, _, samples) => format!("~ is estimated from {}", count(samples, "sample")),
         };
         let states = if states == Shares::default() { String::new() } else { format!("{}; ", shares(&states)) };
-        let mut lines = vec![format!("{} in all: {states}{evidence}", self.thread_name(thread))];
+        let mut lines = vec![format!("{} in all: {states}{evidence}", self.recording.threads[thread].title())];
         lines.extend(align(&self.outline(thread, root, 1, THREAD_ROWS)));
         lines
-    }
-
-    fn thread_name(&self, thread: ThreadId) -> String {
-        self.recording.threads[thread].title()
     }
 }
 

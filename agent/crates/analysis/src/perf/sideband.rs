@@ -61,9 +61,10 @@ impl Sideband {
                 let name = self.threads.get(&parent_tid).map(|(_, name)| name.clone()).unwrap_or_default();
                 self.threads.insert(tid, (pid, name.clone()));
                 if pid != second && !flagged(misc::FORK_SYNTHESIZED) {
-                    let mappings = &self.process(second).mappings;
-                    let live = mappings.iter().rev().take_while(|mapping| mapping.lifetime.end == u64::MAX).count();
-                    for mapping in mappings[mappings.len() - live..].to_owned() {
+                    let inherited = self.process(second).mappings.iter().rev();
+                    let live: Vec<_> =
+                        inherited.take_while(|mapping| mapping.lifetime.end == u64::MAX).cloned().collect();
+                    for mapping in live.into_iter().rev() {
                         self.map(pid, Mapping { lifetime: origin.time..u64::MAX, ..mapping })?;
                     }
                     self.process(pid).name = name;

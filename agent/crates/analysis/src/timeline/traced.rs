@@ -7,7 +7,7 @@ use ptagent_pt::{Cause, Event, Kind, Resume, is_kernel};
 use super::stack::{CallStack, Step};
 use super::{Basis, Sink, Span};
 use crate::recording::{Recording, ThreadId};
-use crate::states::{State, length, overlap};
+use crate::states::State;
 use crate::symbols::{Activity, Loss};
 use crate::trace::{At, Consumer, Trace, untag};
 
@@ -194,7 +194,7 @@ impl<'a, S: Sink> Calls<'a, S> {
     }
 
     fn maybe_running(&mut self, thread: ThreadId, time: Range<u64>, activity: Activity) {
-        if self.trace.pt.pauses.iter().any(|pause| length(&overlap(pause, &time)) > 0) {
+        if self.trace.was_paused(&time) {
             self.lanes[thread].lost = true;
             self.span(thread, time, Activity::Gap(Loss::Paused));
         } else if !time.is_empty() {

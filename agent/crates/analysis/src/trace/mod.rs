@@ -6,7 +6,7 @@ mod lane;
 mod merge;
 mod owners;
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::mpsc;
 
 use clock::Slope;
@@ -71,6 +71,8 @@ pub struct Trace<'a> {
     threads: &'a [Thread<'a>],
     spaces: &'a FxHashMap<u32, AddressSpace<'a>>,
     owners: Owners,
+    /// In order of their starts, each with the latest end so far.
+    pauses: Vec<Range<u64>>,
 }
 
 impl<'a> Trace<'a> {
@@ -82,7 +84,13 @@ impl<'a> Trace<'a> {
         let slope = Slope::near(&pt.clock, config.reference_tsc);
         let mtc_ns =
             slope.time(config.reference_tsc.wrapping_add(mtc_ticks)).abs_diff(slope.time(config.reference_tsc));
+        let mut pauses: Vec<_> = pt.pauses.iter().filter(|pause| !pause.is_empty()).cloned().collect();
+        pauses.sort_by_key(|pause| pause.start);
+        for index in 1..pauses.len() {
+            pauses[index].end = pauses[index].end.max(pauses[index - 1].end);
+        }
         Ok(Self {
+            pauses,
             pt,
             lanes: Lane::all(pt, &recording.snapshot.blobs)?,
             tolerance: CLOCK_ERROR_NS.saturating_add(mtc_ns),
@@ -112,6 +120,12 @@ impl<'a> Trace<'a> {
     /// Whether scheduler records are needed to tell whose the trace is, and there are none.
     pub fn is_ownerless(&self) -> bool {
         self.lanes.iter().all(|lane| lane.cpu().is_some_and(|cpu| self.owners.turns(cpu).is_empty()))
+    }
+
+    /// Whether tracing was stopped for any of `time`.
+    pub fn was_paused(&self, time: &Range<u64>) -> bool {
+        let begun = &self.pauses[..self.pauses.partition_point(|pause| pause.start < time.end)];
+        !time.is_empty() && begun.last().is_some_and(|pause| pause.end > time.start)
     }
 
     fn holds(&self, lane: &Lane, thread: ThreadId) -> bool {

@@ -33,7 +33,7 @@ fn the_report_leads_with_what_the_fast_calls_did_not_do() {
 #1 tid 1 worker  6.00 ms
    on CPU 5.00 ms, waiting for a CPU 0, blocked 1.00 ms; every call traced, no gaps
    6.00 ms  f
-     6.00 ms  g                     made-up.c:20  usually 1.00 us
+     6.00 ms  g                     made-up.c:20  1.00 us in an average fast call
        5.00 ms  slow                made-up.c:30  not in the 3 fast calls before it
        1.00 ms  [blocked in futex]                not in the 3 fast calls before it
 ";
@@ -109,6 +109,7 @@ fn trace_from_before_an_overwritten_stretch_is_not_joined_to_what_follows() {
     let report = report(&fired(&mut machine, start, time));
     assert!((report["coverage"].as_f64().unwrap() - 0.5).abs() < 0.001);
     assert_eq!(function(&report, "slow")[1], Some(MS));
+    assert_eq!(report["hot_path"], json!(["f", "slow"]));
 }
 
 #[test]
