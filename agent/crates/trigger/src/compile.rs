@@ -205,7 +205,8 @@ impl Compiler<'_> {
             Type::Integer(integer) => integer,
             Type::Unknown => {
                 let note = format!(
-                    "no type is known for {value}, so its low 32 bits are compared: write u8({value}) for a bool, or u64({value}) for all 64"
+                    "no type is known for {value}, so its low 32 bits are compared: \
+                     write u8({value}) for a bool, or u64({value}) for all 64"
                 );
                 if mask.is_none() && !self.notes.contains(&note) {
                     self.notes.push(note);

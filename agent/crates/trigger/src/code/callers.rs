@@ -10,7 +10,7 @@ use crate::place::Caller;
 pub(crate) type Callee = Vec<Slot>;
 
 impl Image {
-    /// The call before a return address, if both are proved to be instructions and the probes that they need are allowed.
+    /// The call before a return address, if both are proved to be instructions and can have the probes they need.
     pub(crate) fn call_before(&self, address: u64, callee: &Callee) -> Option<Caller> {
         let flow = self.flow_through(address)?;
         let call = &flow.before(address).filter(|node| node.falls_through && is_call(&node.instruction))?.instruction;

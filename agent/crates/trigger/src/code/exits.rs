@@ -1,4 +1,4 @@
-//! Choosing the exit probes. A `ret` has to be single-stepped, so the branches that lead to it are probed if they can be.
+//! Choosing the exit probes. A `ret` has to be single-stepped, so the branches that lead to it are preferred.
 
 use iced_x86::{InstructionInfoFactory, Register};
 use ptagent_common::probe::ALWAYS;

@@ -72,7 +72,7 @@ impl Query {
 
     fn matches_raw(&self, name: &Name) -> bool {
         // `*Book` must not match on the letters of a mangled name, unless that is what was typed.
-        let typed_raw = !self.is_wild() || !name.is_mangled() || self.text.starts_with('_');
+        let typed_raw = !self.is_wild() || !name.is_mangled() || self.text.starts_with('_') || self.text == "*";
         typed_raw && (self.glob.matches(name.stem) || self.glob.matches(name.unversioned))
     }
 

@@ -1,19 +1,24 @@
 //! A test of a symbol's raw bytes that every match passes, and that spares demangling the rest.
 
+use std::sync::LazyLock;
+
 use memchr::memmem::Finder;
+use rustc_hash::FxHashSet;
 
 /// Words that a demangler can print although the mangled name does not spell them.
-const UNSPELT: &str = "std allocator basic_string basic_istream basic_ostream basic_iostream char_traits operator new \
-    delete co_await anonymous namespace lambda unnamed type auto decltype nullptr_t nullptr abi const volatile restrict \
-    noexcept unsigned signed void bool char wchar_t char8_t char16_t char32_t short int long float double __int128 \
-    __float128 true false non virtual override covariant return thunk to offset at for TLS init initialization wrapper \
-    function transaction clone closure shim vtable as impl dyn mut fn unsafe extern str i8 i16 i32 i64 i128 isize u8 u16 \
-    u32 u64 u128 usize f32 f64 string istream ostream iostream";
+const UNSPELT: &str = "std allocator basic_string basic_istream basic_ostream basic_iostream char_traits operator \
+    new delete co_await anonymous namespace lambda unnamed type auto decltype nullptr_t nullptr abi const volatile \
+    restrict noexcept unsigned signed void bool char wchar_t char8_t char16_t char32_t short int long float double \
+    __int128 __float128 true false non virtual override covariant return thunk to offset at for TLS init \
+    initialization wrapper function transaction clone closure shim vtable as impl dyn mut fn unsafe extern str i8 \
+    i16 i32 i64 i128 isize u8 u16 u32 u64 u128 usize f32 f64 string istream ostream iostream parm sizeof _ C";
+
+static UNSPELT_WORDS: LazyLock<FxHashSet<&str>> = LazyLock::new(|| UNSPELT.split(' ').collect());
 
 /// C++ operators, each before any that is its prefix, with the codes that it is mangled as.
-const OPERATORS: &str = "new[]:na delete[]:da new:nw delete:dl <=>:ss <<=:lS >>=:rS ->*:pm <<:ls >>:rs <=:le >=:ge ==:eq \
-    !=:ne &&:aa ||:oo ++:pp --:mm ->:pt +=:pL -=:mI *=:mL /=:dV %=:rM &=:aN |=:oR ^=:eO ():cl []:ix <:lt >:gt =:aS !:nt \
-    ~:co /:dv %:rm |:or ^:eo +:pl,ps -:mi,ng *:ml,de &:an,ad";
+const OPERATORS: &str = "new[]:na delete[]:da new:nw delete:dl <=>:ss <<=:lS >>=:rS ->*:pm <<:ls >>:rs <=:le >=:ge \
+    ==:eq !=:ne &&:aa ||:oo ++:pp --:mm ->:pt +=:pL -=:mI *=:mL /=:dV %=:rM &=:aN |=:oR ^=:eO ():cl []:ix <:lt \
+    >:gt =:aS !:nt ~:co /:dv %:rm |:or ^:eo +:pl,ps -:mi,ng *:ml,de &:an,ad";
 
 pub(super) struct Sieve {
     /// Longest first.
@@ -39,8 +44,7 @@ impl Sieve {
             for (position, word) in parts.iter().enumerate() {
                 let starts = index == 0 || position > 0;
                 let whole = starts && (index + 1 == runs.len() || position + 1 < parts.len());
-                let unspelt =
-                    if whole { UNSPELT.split(' ').any(|known| known == *word) } else { UNSPELT.contains(word) };
+                let unspelt = if whole { UNSPELT_WORDS.contains(word) } else { UNSPELT.contains(word) };
                 if !unspelt && word.is_ascii() && word.starts_with(|c: char| !c.is_ascii_digit()) {
                     words.push(Word {
                         finder: Finder::new(word).into_owned(),

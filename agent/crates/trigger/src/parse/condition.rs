@@ -169,7 +169,9 @@ impl Parser<'_> {
         match symbols.text {
             "" if self.rest.text.is_empty() => left.fault(
                 format!("`{name}` is not compared with anything"),
-                format!("the shell takes an unquoted `>` or `<` for a redirection: quote the trigger, as in 'SITE:{name}{example}'"),
+                format!(
+                    "the shell takes a bare `>` or `<` for itself: quote the trigger, as in 'SITE:{name}{example}'"
+                ),
             ),
             "" => left.fault(format!("`{name}` is not compared with anything"), format!("write `{name}{example}`")),
             typed => {

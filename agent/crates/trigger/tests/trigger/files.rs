@@ -20,7 +20,8 @@ fn every_layout_gives_the_offset_of_the_same_code() {
 
 #[test]
 fn a_separate_debug_file_is_checked_and_used() {
-    let split = "objcopy --only-keep-debug --compress-debug-sections input app.debug; objcopy -S --add-gnu-debuglink=app.debug input";
+    let split = "objcopy --only-keep-debug --compress-debug-sections input app.debug
+        objcopy -S --add-gnu-debuglink=app.debug input";
     for program in [&*C, &c("-O2 -g -Wl,--build-id=none")] {
         let [stripped, debug] = script(split, &program.bytes, ["input", "app.debug"]);
         let links = debug_links(&stripped).unwrap();

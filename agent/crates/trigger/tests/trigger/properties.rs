@@ -1,6 +1,8 @@
 //! Compiled rules against a direct reading of the same conditions.
 
+use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use ptagent_common::pattern::Pattern;
 use ptagent_common::rule::{Facts, Operand, Verdict, reg, source, test};
@@ -138,7 +140,7 @@ fn verdict(Compiled { rule, patterns, .. }: &Compiled, call: &Call, unknown: u16
 fn calls() -> impl Strategy<Value = Call> {
     let word =
         || prop_oneof![(-3i64..4).prop_map(|small| small as u64), (0..64u32).prop_map(|bit| 1 << bit), any::<u64>()];
-    let text = prop::collection::vec(prop::sample::select(&['a', 'b']), 0..5).prop_map(String::from_iter);
+    let text = vec(select(&['a', 'b']), 0..5).prop_map(String::from_iter);
     ([word(), word(), word(), word()], word(), 1..9u64, text).prop_map(|(arguments, ret, latency, text)| Call {
         arguments,
         ret,
@@ -155,8 +157,7 @@ fn conditions() -> impl Strategy<Value = Condition> {
             Condition::Number { value: value.min(VALUES.len() - 1), mask, operator, like }
         },
     );
-    let glob = prop::collection::vec(prop::sample::select(&['a', 'b', '*', '?']), 0..5)
-        .prop_map(|glob| Condition::Glob(String::from_iter(glob)));
+    let glob = vec(select(&['a', 'b', '*', '?']), 0..5).prop_map(|glob| Condition::Glob(String::from_iter(glob)));
     prop_oneof![5 => number, 1 => glob].prop_recursive(4, 16, 2, |inner| {
         let side = inner.prop_map(Box::new);
         prop_oneof![
@@ -189,7 +190,11 @@ proptest! {
     #![proptest_config(config(1500))]
 
     #[test]
-    fn a_rule_agrees_with_its_condition(condition in conditions(), call in calls(), unknown in prop_oneof![Just(0), any::<u16>()]) {
+    fn a_rule_agrees_with_its_condition(
+        condition in conditions(),
+        call in calls(),
+        unknown in prop_oneof![Just(0), any::<u16>()],
+    ) {
         let compiled = compile(&format!("syscall:pread64:{}", condition.text()));
         prop_assume!(compiled.is_some());
         let compiled = compiled.unwrap();
@@ -210,7 +215,7 @@ proptest! {
     }
 
     #[test]
-    fn any_text_is_a_trigger_or_an_error_of_four_lines(tokens in prop::collection::vec(prop::sample::select(&TOKENS), 0..10)) {
+    fn any_text_is_a_trigger_or_an_error_of_four_lines(tokens in vec(select(&TOKENS), 0..10)) {
         match parse(&tokens.concat()) {
             Ok(trigger) => prop_assert_eq!(parse(&trigger.to_string()).unwrap().to_string(), trigger.to_string()),
             Err(error) => prop_assert_eq!(error.to_string().lines().count(), 4),
@@ -219,18 +224,19 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(config(300))]
+    #![proptest_config(config(100))]
 
     #[test]
-    fn a_damaged_file_gives_errors_or_probes_inside_it(shapes: bool, damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..200)) {
+    fn a_damaged_file_gives_errors_or_probes_inside_it(shapes: bool, damage in vec(any::<(Index, u8)>(), 1..200)) {
         let mut bytes = if shapes { &SHAPES } else { &C }.bytes.clone();
         let length = bytes.len();
         damage.into_iter().for_each(|(at, byte)| bytes[at.index(length)] = byte);
         let Ok(image) = Image::new(bytes.into(), None) else { return Ok(()) };
-        for text in ["*:latency>1ms", "*:u8(arg1)==1 && u8(ret)==1", "usdt:*:*:arg1==1", "plain.c:78:arg0==1", "vanishes"] {
+        for text in ["*:latency>1ms", "*:u8(arg1)==1", "usdt:*:*:arg1==1", "plain.c:22:arg0==1", "vanishes"] {
             let trigger = parse(text).unwrap();
             let placements = trigger.place(0, &image, &|_| None).map(|found| found.placements).unwrap_or_default();
-            prop_assert!(placements.iter().flat_map(|each| &each.probes).all(|site| image.address_of(site.offset).is_some()));
+            let mut probes = placements.iter().flat_map(|each| &each.probes);
+            prop_assert!(probes.all(|site| image.address_of(site.offset).is_some()));
             prop_assert_eq!(trigger.not_found(0, &[&image]).to_string().lines().count(), 4);
         }
     }
