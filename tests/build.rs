@@ -19,6 +19,7 @@ const WORKLOADS: &[(&str, &str, &str)] = &[
     ("flow", C, "{}/flow.c"),
     ("values", C, "{}/values.c -fno-builtin"),
     ("usdt", C, "{}/usdt.c"),
+    ("traced", C, "{}/traced.c"),
     ("accuracy", C, "{}/accuracy.c"),
     ("libx.so.1", C, "{}/libx.c -shared -fPIC -Wl,-soname,libx.so.1"),
     ("libx.so.2", C, "{}/libx.c -shared -fPIC -Wl,-soname,libx.so.2"),
@@ -41,7 +42,9 @@ fn main() {
         command.args(arguments.split(' ').map(|word| word.replace("{}", &sources.to_string_lossy())));
         match command.output() {
             Ok(output) if output.status.success() => {}
-            Ok(output) => println!("cargo::warning={name}: {}", String::from_utf8_lossy(&output.stderr).replace('\n', " ")),
+            Ok(output) => {
+                println!("cargo::warning={name}: {}", String::from_utf8_lossy(&output.stderr).replace('\n', " "))
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => println!("cargo::warning={name}: no `{compiler}`"),
             Err(error) => panic!("cannot run {compiler}: {error}"),
         }

@@ -1,7 +1,7 @@
 //! Decides whether a hit becomes a snapshot, and tells the agent.
 
 use ptagent_common::call::Observed;
-use ptagent_common::control::{Control, Hit, MAX_PENDING_HITS};
+use ptagent_common::control::{Control, HALT_MESSAGE, Hit, MAX_PENDING_HITS};
 use ptagent_common::flight::stack;
 use zerocopy::IntoBytes;
 
@@ -40,7 +40,8 @@ pub fn fire(event: &Event, observed: &Observed) {
         flight::freeze();
     }
     let subject = &event.subject;
-    if subject.task.0 == Task::current().0 {
+    let is_current = subject.task.0 == Task::current().0;
+    if is_current {
         flight::keep_stack(Thread { pid: subject.pid, tid: subject.tid }, event.time, stack::HIT);
     }
     let Some(mut entry) = HITS.reserve::<Hit>(0) else {
@@ -53,6 +54,10 @@ pub fn fire(event: &Event, observed: &Observed) {
     (hit.time, hit.start, hit.number, hit.cpu) = (event.time, event.start, event.number, kernel::cpu());
     (hit.pid, hit.tid, hit.start_tid) = (subject.pid, subject.tid, event.start_tid);
     (hit.rule, hit.running) = (event.rule, event.running.into());
+    hit.halted = (setting!(halt_on_hit) != 0 && is_current && control.halts.get() != 0).into();
+    if hit.halted != 0 {
+        kernel::print(HALT_MESSAGE);
+    }
     kernel::copy(hit.observed.as_mut_bytes(), observed.as_bytes().as_ptr());
     entry.submit(0);
 }

@@ -1,6 +1,7 @@
 //! Safe wrappers for the helpers and instructions that the programs use.
 
 use core::arch::asm;
+use core::ffi::CStr;
 use core::mem::MaybeUninit;
 use core::sync::atomic::AtomicU64;
 
@@ -19,6 +20,13 @@ pub fn now() -> u64 {
 pub fn cpu() -> u32 {
     // SAFETY: the helper has no preconditions.
     unsafe { helpers::bpf_get_smp_processor_id() }
+}
+
+/// Sets off the `bpf_trace_printk` tracepoint.
+#[inline(always)]
+pub fn print(message: &CStr) {
+    // SAFETY: the message is terminated, and has no conversions in it.
+    unsafe { helpers::bpf_trace_vprintk(message.as_ptr(), message.count_bytes() as u32 + 1, core::ptr::null(), 0) };
 }
 
 /// A tracepoint's argument, or a register in a perf event's context. The index must be a constant.

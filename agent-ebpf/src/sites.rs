@@ -197,7 +197,7 @@ fn for_rules(
     kernel::repeat(MAX_RULES_PER_NUMBER, |position| {
         (event.rule, event.start) = (rules.get(position)?.checked_sub(1)?, 0);
         each(RULES.get(event.rule.into())?, &mut event);
-        rules.get(position + 1).filter(|&&next| next != 0).map(drop)
+        rules.get(kernel::opaque(position as u64 + 1) as usize).filter(|&&next| next != 0).map(drop)
     });
     Some(())
 }

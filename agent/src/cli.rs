@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use humantime::parse_duration;
 
 use crate::probes::timing::Timing;
 use crate::recorder::Choice;
-use crate::recorder::pt_config::Resolution;
+use crate::recorder::pt::config::Resolution;
 use crate::target::select::Selection;
 
 const EXAMPLES: &str = "\
@@ -31,7 +32,7 @@ pub struct Cli {
     #[command(flatten)]
     pub record: RecordArgs,
     /// Say more about what goes wrong
-    #[arg(short, long, global = true, env = "PTAGENT_VERBOSE", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(short, long, global = true, env = "PTAGENT_VERBOSE", value_parser = BoolishValueParser::new())]
     pub verbose: bool,
 }
 
@@ -65,13 +66,13 @@ pub struct TargetArgs {
     #[arg(long, value_name = "PATH", env = "PTAGENT_CGROUP", group = "target")]
     pub cgroup: Option<PathBuf>,
     /// Every visible process that has the site, however many programs that is
-    #[arg(long, env = "PTAGENT_ALL", group = "target", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "PTAGENT_ALL", group = "target", value_parser = BoolishValueParser::new())]
     pub all: bool,
     /// Start this command, armed before its first instruction
     #[arg(last = true, value_name = "COMMAND", group = "target")]
     pub command: Vec<OsString>,
     /// Wait for the target or the site to appear, and again after a restart
-    #[arg(long, env = "PTAGENT_WAIT", conflicts_with = "pid", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "PTAGENT_WAIT", conflicts_with = "pid", value_parser = BoolishValueParser::new())]
     pub wait: bool,
     /// Look for separate debug files here too
     #[arg(long, value_name = "DIR", env = "PTAGENT_DEBUG_DIR")]
@@ -131,8 +132,17 @@ pub struct RecordArgs {
     /// Intel PT: how finely calls are timed
     #[arg(long, value_enum, default_value = "normal", env = "PTAGENT_RESOLUTION")]
     pub resolution: Resolution,
+    /// Intel PT: trace kernel code too
+    #[arg(long, env = "PTAGENT_KERNEL", conflicts_with = "filter", value_parser = BoolishValueParser::new())]
+    pub kernel: bool,
+    /// Intel PT: trace only within this function, or 0xSTART-0xEND of the executable
+    #[arg(long, value_name = "RANGE", env = "PTAGENT_FILTER")]
+    pub filter: Vec<String>,
+    /// Intel PT: keep the whole run, up to 2GiB of trace, not only the end of it
+    #[arg(long, env = "PTAGENT_FULL", value_parser = BoolishValueParser::new())]
+    pub full: bool,
     /// Print one JSON object a line
-    #[arg(long, env = "PTAGENT_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, env = "PTAGENT_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
     #[command(flatten)]
     pub target: TargetArgs,
@@ -189,8 +199,14 @@ pub struct DoctorArgs {
 
 #[derive(Args)]
 pub struct InputArgs {
-    /// A snapshot
+    /// A snapshot, or a perf.data file with Intel PT
     pub input: PathBuf,
+    /// For perf.data: the directory that stands for the recording host's root
+    #[arg(long, value_name = "DIR")]
+    pub symfs: Option<PathBuf>,
+    /// For perf.data: perf's cache of files by build id
+    #[arg(long, value_name = "DIR")]
+    pub buildid_dir: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -225,6 +241,20 @@ pub struct DumpArgs {
 pub enum ExportFormat {
     /// A timeline for ui.perfetto.dev
     Perfetto,
+    /// Chrome's JSON trace events
+    Chrome,
+    /// A line for each stack, with its nanoseconds
+    Folded,
+    /// An SVG flame graph
+    Flamegraph,
+    /// A profile for pprof
+    Pprof,
+    /// The text that `nix --trace-function-calls` writes
+    Calltracer,
+    /// A perf.data file (Intel PT only)
+    Perf,
+    /// Each buffer's packets, and the side-band (Intel PT only)
+    RawPt,
     /// The snapshot as one file, with the programs that it refers to
     Bundle,
 }

@@ -38,6 +38,11 @@ impl std::error::Error for BadInput {}
 
 impl Status {
     pub fn of(error: &anyhow::Error) -> Self {
-        if error.is::<BadInput>() || error.is::<ptagent_trigger::Diagnostic>() { Self::BadInput } else { Self::Failed }
+        let is_unusable = error.downcast_ref().is_some_and(|error| !matches!(error, ptagent_analysis::Error::Write(_)));
+        if is_unusable || error.is::<BadInput>() || error.is::<ptagent_trigger::Diagnostic>() {
+            Self::BadInput
+        } else {
+            Self::Failed
+        }
     }
 }

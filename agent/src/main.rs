@@ -7,6 +7,7 @@ mod commands;
 mod console;
 mod exit;
 mod host;
+mod parallel;
 mod probes;
 mod progress;
 mod recorder;

@@ -15,6 +15,7 @@ use zerocopy::FromBytes;
 
 use crate::bpf::{Channels, Counts, Kernel, Needs};
 use crate::cli::TargetArgs;
+use crate::parallel::both;
 use crate::probes::Probes;
 use crate::probes::cost::TrapCost;
 use crate::probes::plan::Planner;
@@ -24,7 +25,7 @@ use crate::target::launch::{self, Launched};
 use crate::target::process::Process;
 use crate::target::select::Selection;
 use crate::target::{Changes, Sideband, Targets};
-use crate::watchdog::{Janitor, Watchdog};
+use crate::watchdog::{Janitor, Response, Watchdog};
 use crate::{host, sys};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -125,12 +126,9 @@ impl Session {
         host::raise_limits();
         let triggers: Arc<[Trigger]> = triggers.into();
         let (mut files, mut planner) = (Files::new(&args.debug_dir), Planner::new(triggers.clone()));
-        let (found, loaded) = std::thread::scope(|scope| {
-            let loading = scope.spawn(|| Kernel::load(needs));
-            let found =
-                Sideband::open().and_then(|it| Ok((it, find_targets(args, &selection, &mut files, &mut planner)?)));
-            (found, loading.join().expect("loading does not panic"))
-        });
+        let find =
+            || Sideband::open().and_then(|it| Ok((it, find_targets(args, &selection, &mut files, &mut planner)?)));
+        let (loaded, found) = both(|| Kernel::load(needs), find);
         let ((sideband, processes), (kernel, Channels { hits, requests, log, calls })) = (found?, loaded?);
 
         let kernel = Arc::new(kernel);
@@ -165,9 +163,9 @@ impl Session {
     }
 
     /// Attaches the probes. A COMMAND is still held.
-    pub fn arm(&mut self, bursts: bool) -> Result<()> {
+    pub fn arm(&mut self, response: Response) -> Result<()> {
         if self.needs.timed {
-            self.watchdog = Some(Watchdog::start(self.kernel.clone(), self.probes.rules.watched.clone(), bursts)?);
+            self.watchdog = Some(Watchdog::start(self.kernel.clone(), self.probes.rules.watched.clone(), response)?);
         }
         self.probes.rules.arm_numbered()?;
         self.rules_changed()?;
@@ -223,9 +221,9 @@ impl Session {
         let new =
             changes.adopted.iter().chain(changes.forked.iter().map(|(_, child)| child)).chain(&changes.loaded_code);
         for process in Vec::from_iter(new.filter_map(|pid| self.targets.processes.get(pid).cloned())) {
-            let rules = self.probes.rules.entries.len();
+            let has_new_file = process.files().any(|file| !self.probes.attachments.knows(&file.id));
             self.probes.prepare(&process, &self.targets.processes).unwrap_or_else(warn);
-            if self.probes.rules.entries.len() != rules {
+            if has_new_file {
                 self.rules_changed()?;
             }
             let unprobed_since = self.probes.unprobed_since(&process);

@@ -123,6 +123,8 @@ fn explain(job: &Job, event: Option<&mut Value>) -> Result<()> {
     let trace = path.with_extension(store::TRACE);
     if let Some(Value::Object(fields)) = event {
         fields.extend(serde_json::to_value(explanation.summary())?.as_object().cloned().unwrap_or_default());
+        let frozen_by = snapshot.manifest.pt.as_ref().map(|pt| if pt.frozen_in_kernel { "kernel" } else { "ioctl" });
+        fields.extend(frozen_by.map(|by| ("frozen_by".into(), json!(by))));
         fields.insert("freeze_ns".into(), json!(job.freeze));
         write_trace(&snapshot, &trace)?;
         fields.insert("trace".into(), json!(trace.to_string_lossy()));

@@ -14,6 +14,9 @@ pub const MAX_PENDING_HITS: u64 = 8;
 /// Counters are spread over this many copies, by CPU.
 pub const SHARDS: u32 = 16;
 
+/// What the kernel side prints in order to halt Intel PT on the current thread.
+pub const HALT_MESSAGE: &core::ffi::CStr = c"ptagent:hit";
+
 /// Fixed when the programs are loaded, so that the verifier drops the code that a run does not need.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -28,6 +31,8 @@ pub struct Settings {
     pub reads_values: u32,
     /// Whether a hit freezes the rings. With `--after`, the agent does so later.
     pub freeze_on_hit: u32,
+    /// Whether a hit may halt Intel PT. See [`Control::halts`].
+    pub halt_on_hit: u32,
 }
 
 /// Where fields lie in the running kernel's structures.
@@ -61,6 +66,8 @@ pub struct Control {
     pub all_waits: AtomicU64,
     /// Nonzero once file-wide probes have given way to probes in each target.
     pub narrowed: AtomicU64,
+    /// Nonzero if the PT events have companions that halt them.
+    pub halts: AtomicU64,
     pub cooldown: AtomicU64,
     /// How many hits may become snapshots.
     pub limit: AtomicU64,
@@ -69,7 +76,7 @@ pub struct Control {
     /// Hits before this time are suppressed.
     pub quiet_until: AtomicU64,
     /// Keeps the cursors, which every CPU writes, off the cache lines that are only read.
-    pub padding: [u64; 7],
+    pub padding: [u64; 6],
 
     pub sched: Cursor,
     pub stacks: Cursor,
@@ -117,7 +124,9 @@ pub struct Hit {
     pub start_tid: u32,
     pub rule: u16,
     /// Nonzero if the call has not returned.
-    pub running: u16,
+    pub running: u8,
+    /// Nonzero if [`HALT_MESSAGE`] was printed on the thread.
+    pub halted: u8,
     /// The system call or signal, if the rule is on one.
     pub number: u32,
     pub cpu: u32,

@@ -35,7 +35,9 @@ impl Running {
         let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
         let (out, mut err) = (BufReader::new(child.stdout.take().unwrap()), child.stderr.take().unwrap());
         let (sender, incoming) = channel();
-        std::thread::spawn(move || out.split(b'\n').flatten().try_for_each(|it| sender.send(String::from_utf8_lossy(&it).into())));
+        std::thread::spawn(move || {
+            out.split(b'\n').flatten().try_for_each(|it| sender.send(String::from_utf8_lossy(&it).into()))
+        });
         let errors = std::thread::spawn(move || {
             let mut bytes = Vec::new();
             err.read_to_end(&mut bytes).unwrap();

@@ -75,7 +75,10 @@ impl Ptagent {
     pub fn record(&self, options: &[&str], command: &[&str]) -> Recording {
         let arguments = [&["--count=0", "--cooldown=0s"], options, &["--"], command].concat();
         let recording = Recording::of(&mut self.arm(&arguments));
-        assert!(recording.output.lines.iter().any(|line| line == "done"), "the workload did not finish: {recording:#?}");
+        assert!(
+            recording.output.lines.iter().any(|line| line == "done"),
+            "the workload did not finish: {recording:#?}"
+        );
         recording
     }
 

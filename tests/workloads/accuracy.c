@@ -1,5 +1,5 @@
-/* accuracy CALLS MICROSECONDS: eight threads make that many calls of that length between them, half asleep and half
- * busy, with quick calls in between, while two more threads keep the machine loaded.
+/* accuracy CALLS MICROSECONDS: eight threads make that many calls of that length between them, one in eight busy and
+ * the rest asleep, with quick calls in between, while two more threads keep the machine loaded.
  *
  * A probe's measurement lies between the time taken inside the function and the time taken around it. So the program
  * prints how many calls were surely above 5 ms, and how many may have been. */
@@ -16,7 +16,7 @@ static uint64_t length;
 
 NOINLINE uint64_t work(uint64_t nanoseconds, int asleep) {
     uint64_t began = now(), took;
-    if (asleep) nap(nanoseconds - MS / 5);
+    if (asleep) nap(nanoseconds - MS / 10);
     do took = now() - began;
     while (took < nanoseconds);
     return took;
@@ -31,7 +31,7 @@ static void call(uint64_t nanoseconds, int asleep) {
 static void *caller(void *unused) {
     for (long number; (number = left--) > 0;) {
         for (int quick = 0; quick < QUICK_CALLS; quick++) call(0, 0);
-        call(length, number % 2);
+        call(length, number % 8);
     }
     return unused;
 }

@@ -36,18 +36,24 @@ func (server *Server) ServeHTTP(wait time.Duration) {
 	server.served++
 }
 
+func workTogether(goroutines int) {
+	var group sync.WaitGroup
+	for id := 0; id < goroutines; id++ {
+		group.Add(1)
+		go func(id int) {
+			defer group.Done()
+			work(id)
+		}(id)
+	}
+	group.Wait()
+}
+
 func main() {
 	switch os.Args[1] {
 	case "goroutines":
-		var group sync.WaitGroup
-		for id := 0; id < 100; id++ {
-			group.Add(1)
-			go func(id int) {
-				defer group.Done()
-				work(id)
-			}(id)
-		}
-		group.Wait()
+		workTogether(100)
+	case "few":
+		workTogether(4)
 	case "serves":
 		server := &Server{}
 		began := time.Now()

@@ -29,6 +29,7 @@ const PACKAGES: &[(&str, Option<&str>)] = &[
     ("redis-tools", Some("redis-cli")),
     ("shellcheck", Some("shellcheck")),
     ("systemtap-sdt-dev", None),
+    ("xz-utils", Some("xz")),
 ];
 
 pub fn has_program(name: &str) -> bool {

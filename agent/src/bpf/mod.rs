@@ -2,6 +2,7 @@
 
 mod counters;
 pub mod offsets;
+mod programs;
 pub mod rings;
 mod uprobes;
 
@@ -10,8 +11,7 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
-use aya::programs::{PerfEvent, ProgramFd, RawTracePoint, RawTracePointRunOptions, TestRun};
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use perf_event::Builder;
 use ptagent_common::RuleList;
@@ -22,9 +22,11 @@ use ptagent_common::rule::Rule;
 use zerocopy::IntoBytes;
 
 pub use self::counters::Counts;
+use self::programs::run;
 use self::rings::Rings;
 use self::uprobes::Uprobes;
 pub use self::uprobes::{Links, Scope, Uprobe};
+use crate::parallel::both;
 use crate::sys::bpf::{Plain, link_perf_event};
 use crate::sys::shared::SharedArray;
 
@@ -42,6 +44,7 @@ pub struct Needs {
     /// Scheduler records and stacks.
     pub recording: bool,
     pub freeze_on_hit: bool,
+    pub halt_on_hit: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -72,57 +75,43 @@ pub struct Kernel {
     stats: SharedArray<Stats>,
     pub watch: SharedArray<Bucket>,
     pub rings: Rings,
-    pub tables: Mutex<Tables>,
+    tables: Mutex<Tables>,
     uprobes: Option<Uprobes>,
-    sample: Option<ProgramFd>,
-    lazy_exit: Option<ProgramFd>,
-    /// Owns the tracepoint links.
+    /// Owns the other programs, and the tracepoint links.
     ebpf: Ebpf,
 }
 
 impl Kernel {
     pub fn load(needs: Needs) -> Result<(Self, Channels)> {
         let cpus = if needs.recording { crate::host::online_cpus()?.len() as u32 } else { 0 };
+        // Each reads the kernel's BTF.
+        let (offsets, mut loader) = both(offsets::read, EbpfLoader::new);
         let settings = Settings {
-            offsets: offsets::read()?,
+            offsets: offsets?,
             sched_records: (cpus.next_power_of_two() << 15).min(1 << 20),
             stack_records: if needs.recording { (cpus.next_power_of_two() * 64).clamp(1024, 4096) } else { 8 },
             watched: needs.timed.into(),
             reads_values: needs.reads_values.into(),
             freeze_on_hit: needs.freeze_on_hit.into(),
+            halt_on_hit: needs.halt_on_hit.into(),
         };
         let shards = needs.triggers.max(1) as u32 * SHARDS;
-        let mut ebpf = EbpfLoader::new()
+        let mut ebpf = loader
             .btf(None)
-            .verifier_log_level(VerifierLogLevel::DEBUG)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .map_max_entries("STATS", shards)
             .map_max_entries("SCHED", settings.sched_records)
             .map_max_entries("STACKS", settings.stack_records)
             .load(OBJECT)
             .context("cannot create the eBPF maps; `ptagent doctor` says what this host lacks")?;
-        let uprobes = needs.uprobes.then(|| Uprobes::load(&ebpf)).transpose()?;
-        let sample = needs.recording.then(|| load_perf_program(&mut ebpf, "sample")).transpose()?;
-        let lazy_exit =
-            (needs.uprobes && needs.timed).then(|| load_perf_program(&mut ebpf, "lazy_exit")).transpose()?;
+        let relocated = needs.uprobes.then(|| Uprobes::relocate(&ebpf)).transpose()?;
+        let (uprobes, others) = both(|| relocated.map(Uprobes::load).transpose(), || programs::load(&mut ebpf, needs));
+        let uprobes = others.and(uprobes)?;
 
         let control = SharedArray::<Control>::map(map_fd(&ebpf, "CONTROL")?, 1)?;
         rings::thaw(&control[0]);
-        tracepoint(&mut ebpf, "run_command")?;
         run(&ebpf, &[command::LEARN_NAMESPACE], None)?;
-        // An exit comes before its entry, so that no call is left open.
-        let tracepoints = [
-            ("sched_process_fork", true),
-            ("sched_process_exit", needs.recording),
-            ("sched_switch", needs.recording),
-            ("sched_waking", needs.recording),
-            ("sys_exit", needs.syscalls),
-            ("sys_enter", needs.syscalls),
-            ("signal_generate", needs.signals),
-        ];
-        for (name, _) in tracepoints.into_iter().filter(|&(_, needed)| needed) {
-            tracepoint(&mut ebpf, name)?.attach(name).with_context(|| format!("cannot attach to tracepoint {name}"))?;
-        }
+        programs::attach_tracepoints(&mut ebpf, needs)?;
 
         let stats = SharedArray::map(map_fd(&ebpf, "STATS")?, shards)?;
         let watch = SharedArray::map(map_fd(&ebpf, "WATCH")?, BUCKETS)?;
@@ -137,7 +126,7 @@ impl Kernel {
         });
         let (hits, requests) = (take("HITS")?.try_into()?, take("REQUESTS")?.try_into()?);
         let channels = Channels { hits, requests, log, calls: take("CALLS")?.try_into()? };
-        Ok((Self { control, stats, watch, rings, tables, uprobes, sample, lazy_exit, ebpf }, channels))
+        Ok((Self { control, stats, watch, rings, tables, uprobes, ebpf }, channels))
     }
 
     pub fn control(&self) -> &Control {
@@ -178,10 +167,10 @@ impl Kernel {
     /// Opens an event that runs the program until the returned link is closed.
     pub fn attach_perf(&self, program: PerfProgram, event: &Builder) -> std::io::Result<OwnedFd> {
         let (program, cookie) = match program {
-            PerfProgram::Sample => (&self.sample, 0),
-            PerfProgram::LazyExit(rule) => (&self.lazy_exit, rule.into()),
+            PerfProgram::Sample => (programs::SAMPLE, 0),
+            PerfProgram::LazyExit(rule) => (programs::LAZY_EXIT, rule.into()),
         };
-        let program = program.as_ref().ok_or(std::io::ErrorKind::Unsupported)?;
+        let program = programs::perf_program(&self.ebpf, program).ok_or(std::io::ErrorKind::Unsupported)?;
         let mut event = event.build()?;
         let link = link_perf_event(program.as_fd(), &event, cookie)?;
         event.enable().map(|()| link)
@@ -195,27 +184,4 @@ fn map_fd<'a>(ebpf: &'a Ebpf, name: &str) -> Result<std::os::fd::BorrowedFd<'a>>
         }
         _ => bail!("the eBPF object has no map {name}"),
     }
-}
-
-fn refused(name: &str) -> String {
-    format!("the kernel refused the eBPF program {name}; `ptagent doctor` says what this host lacks")
-}
-
-fn tracepoint<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint> {
-    let program: &mut RawTracePoint = ebpf.program_mut(name).with_context(|| refused(name))?.try_into()?;
-    program.load().with_context(|| refused(name))?;
-    Ok(program)
-}
-
-fn load_perf_program(ebpf: &mut Ebpf, name: &str) -> Result<ProgramFd> {
-    let program: &mut PerfEvent = ebpf.program_mut(name).with_context(|| refused(name))?.try_into()?;
-    program.load().with_context(|| refused(name))?;
-    Ok(program.fd()?.try_clone()?)
-}
-
-fn run(ebpf: &Ebpf, arguments: &[u64], cpu: Option<u32>) -> Result<u32> {
-    let program: &RawTracePoint = ebpf.program("run_command").context("the eBPF object is incomplete")?.try_into()?;
-    let mut options = RawTracePointRunOptions { cpu, ..Default::default() };
-    options.args[..arguments.len()].copy_from_slice(arguments);
-    Ok(program.test_run(options)?.return_value)
 }

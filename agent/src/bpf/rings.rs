@@ -1,5 +1,6 @@
 //! Freezes and copies the overwrite rings.
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -24,6 +25,7 @@ impl RawStack {
 }
 
 /// The contents of one ring, in no particular order.
+#[derive(Clone)]
 pub struct Copied<T> {
     pub records: Vec<T>,
     /// Records from before this time have been overwritten or dropped.
@@ -52,12 +54,18 @@ impl Ring {
         (sequence.load(Acquire) == before).then_some(record)
     }
 
-    fn copy<T>(&self, cursor: &Cursor, read: impl Fn(&Region, usize) -> T, time: impl Fn(&T) -> u64) -> Copied<T> {
+    fn copy<T>(
+        &self,
+        cursor: &Cursor,
+        wanted: Range<u64>,
+        read: impl Fn(&Region, usize) -> T,
+        time: impl Fn(&T) -> u64,
+    ) -> Copied<T> {
         let head = cursor.head.load(Acquire);
-        let oldest = head.saturating_sub(self.records.into());
+        let oldest = head.saturating_sub(self.records.into()).max(wanted.start);
         let read = |position| self.read(position, |sequence| sequence == position + 1, &read);
-        let records = Vec::from_iter((oldest..head).rev().filter_map(read));
-        let wrapped = cursor.head.load(Acquire) > self.records.into();
+        let records = Vec::from_iter((oldest..head.min(wanted.end)).rev().filter_map(read));
+        let wrapped = cursor.head.load(Acquire) > wanted.start + u64::from(self.records);
         Copied { since: records.last().filter(|_| wrapped).map_or(0, time), records }
     }
 }
@@ -70,10 +78,8 @@ pub struct Rings {
 
 fn read_stack(region: &Region, offset: usize) -> RawStack {
     let header: StackHeader = region.read(offset);
-    let mut pages = Vec::new();
     let len = (header.pages as usize * PAGE_BYTES).min(size_of::<Stack>() - size_of::<StackHeader>());
-    region.copy(offset + size_of::<StackHeader>(), len, &mut pages);
-    RawStack { header, pages }
+    RawStack { header, pages: region.copy(offset + size_of::<StackHeader>(), len) }
 }
 
 impl Rings {
@@ -92,8 +98,9 @@ impl Rings {
         }
     }
 
-    pub fn sched(&self, control: &Control) -> Copied<Sched> {
-        self.sched.copy(&control.sched, Region::read, |record: &Sched| record.time)
+    /// The records at these positions in the ring's history.
+    pub fn sched(&self, control: &Control, wanted: Range<u64>) -> Copied<Sched> {
+        self.sched.copy(&control.sched, wanted, Region::read, |record: &Sched| record.time)
     }
 
     /// The stacks in the ring, and those of the threads that are still waiting.
@@ -101,7 +108,7 @@ impl Rings {
         let parked = |slot| self.parked.read(slot, |sequence| sequence != 0 && sequence != WRITING, read_stack);
         // First, so that one that moves meanwhile is found twice rather than not at all.
         let parked = Vec::from_iter((0..PARKING_SLOTS.into()).filter_map(parked));
-        let mut copied = self.stacks.copy(&control.stacks, read_stack, |stack| stack.header.time);
+        let mut copied = self.stacks.copy(&control.stacks, 0..u64::MAX, read_stack, |stack| stack.header.time);
         copied.records.extend(parked);
         copied
     }

@@ -12,7 +12,8 @@ use perf_event::Builder;
 use perf_event::events::Software;
 use ptagent_common::probe::Probe;
 
-use super::{OBJECT, map_fd, refused};
+use super::programs::refused;
+use super::{OBJECT, map_fd};
 use crate::host;
 use crate::sys::bpf;
 
@@ -67,7 +68,7 @@ pub struct Uprobes {
 impl Uprobes {
     /// The kind of link must be named when a program is loaded, which aya cannot do. So this relocates a second copy
     /// of the object against the maps that aya made.
-    pub fn load(ebpf: &Ebpf) -> Result<Self> {
+    pub fn relocate(ebpf: &Ebpf) -> Result<(Object, OwnedFd)> {
         let mut object = Object::parse(OBJECT)?;
         let features = aya::features().btf().with_context(|| refused(PROGRAM))?;
         let btf = object.fixup_and_sanitize_btf(features)?.context("the eBPF object has no BTF")?;
@@ -77,7 +78,10 @@ impl Uprobes {
         let maps = maps.iter().map(|(name, map)| Ok((name.as_str(), map_fd(ebpf, name)?.as_raw_fd(), map)));
         object.relocate_maps(maps.collect::<Result<Vec<_>>>()?.into_iter(), &sections)?;
         object.relocate_calls(&sections)?;
+        Ok((object, btf))
+    }
 
+    pub fn load((object, btf): (Object, OwnedFd)) -> Result<Self> {
         let (program, multi) = (&object.programs[PROGRAM], host::has_uprobe_multi());
         let function = &object.functions[&program.function_key()];
         let load = |log: &mut [u8]| bpf::load_uprobe(function, &program.license, btf.as_fd(), multi, log);

@@ -45,7 +45,8 @@ pub fn describe(
 }
 
 fn signal_name(number: u32) -> String {
-    nix::sys::signal::Signal::try_from(number as i32).map_or_else(|_| number.to_string(), |signal| signal.as_str().into())
+    nix::sys::signal::Signal::try_from(number as i32)
+        .map_or_else(|_| number.to_string(), |signal| signal.as_str().into())
 }
 
 fn usual(mut counts: Counts, hit: &Hit) -> Option<Usual> {

@@ -1,6 +1,7 @@
 //! Makes a snapshot of a frozen recording.
 
 pub mod hit;
+pub mod kernel;
 mod modules;
 
 use std::path::Path;
@@ -69,14 +70,15 @@ impl Capture {
         if let Some((hit, address)) = hit.as_ref().and_then(|hit| Some((hit, hit.site.address?))) {
             modules.need(processes.get(&hit.pid).and_then(|process| process.mapping_at(address, hit.time)));
         }
+        let has_kernel = frozen.pt.as_ref().is_some_and(|copy| copy.has_kernel);
         let pt = frozen.pt.map(|copy| {
-            processes.values().flat_map(|process| &process.mappings).for_each(|mapping| modules.need(Some(mapping)));
+            processes.values().for_each(|process| modules.need_all(process));
             let buffer =
                 |(cpu, trace, wrapped)| PtBuffer { owner: BufferOwner::Cpu(cpu), trace: blobs.insert(trace), wrapped };
             snapshot::Pt { buffers: copy.traces.into_iter().map(buffer).collect(), ..copy.description }
         });
         let unix_time = frozen.wall_time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64);
-        let manifest = Manifest {
+        let mut manifest = Manifest {
             producer: concat!("ptagent ", env!("CARGO_PKG_VERSION")).into(),
             host: Host { kernel: host::kernel_release(), cpus: host::online_cpus()?.len() as u32 },
             unix_time: unix_time.saturating_sub(time - window.end),
@@ -87,6 +89,9 @@ impl Capture {
             pt,
             stacks_since: frozen.stacks.since,
         };
+        if has_kernel {
+            kernel::add_to(&mut manifest, directory)?;
+        }
         let stacks = stacks.into_iter().map(|(_, stack)| stack).collect();
         Ok(Snapshot { manifest, records: Records { sched, stacks }, blobs })
     }

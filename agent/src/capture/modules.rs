@@ -2,11 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use ptagent_snapshot::{self as snapshot, Blobs, Module, ModuleKind};
 use rustc_hash::FxHashMap;
 
 use crate::target::files::{Contents, FileId};
-use crate::target::process::{Backing, Mapping, Process};
+use crate::target::process::{Backing, FOREVER, Mapping, Process};
+
+const MAX_GENERATED_BYTES: usize = 256 << 20;
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
@@ -22,6 +25,8 @@ pub struct Modules {
     indices: FxHashMap<Key, usize>,
     /// With whether its contents are needed.
     list: Vec<(Backing, bool)>,
+    /// By process and address: the module for a mapping of generated code that has been copied, and its bytes.
+    generated: FxHashMap<(u32, u64), (usize, Bytes)>,
 }
 
 impl Modules {
@@ -45,11 +50,26 @@ impl Modules {
         }
     }
 
+    /// For a trace, which may have run any of the process's code. Generated code is copied as it is now.
+    pub fn need_all(&mut self, process: &Process) {
+        process.mappings.iter().for_each(|mapping| self.need(Some(mapping)));
+        for mapping in process.current_mappings().filter(|mapping| matches!(mapping.backing, Backing::Anonymous)) {
+            let room = MAX_GENERATED_BYTES - self.generated.values().map(|(_, bytes)| bytes.len()).sum::<usize>();
+            if let Some(bytes) = process.read_generated_code(mapping, room) {
+                self.generated.insert((process.pid, mapping.addresses.start), (self.list.len(), bytes.into()));
+                self.list.push((Backing::Anonymous, true));
+            }
+        }
+    }
+
     pub fn describe(&mut self, process: &Process) -> snapshot::Process {
         let mapping = |Mapping { addresses, offset, backing, lifetime }: &Mapping| snapshot::Mapping {
             addresses: addresses.clone(),
             offset: *offset,
-            module: self.index(backing),
+            module: match self.generated.get(&(process.pid, addresses.start)) {
+                Some(&(module, _)) if lifetime.end == FOREVER && matches!(backing, Backing::Anonymous) => module,
+                _ => self.index(backing),
+            },
             lifetime: lifetime.clone(),
         };
         snapshot::Process {
@@ -92,6 +112,10 @@ impl Modules {
                 Backing::Anonymous => named("[anonymous]", ModuleKind::Anonymous),
             })
         };
-        self.list.into_iter().map(module).collect()
+        let mut modules = self.list.into_iter().map(module).collect::<std::io::Result<Vec<_>>>()?;
+        for (module, bytes) in self.generated.into_values() {
+            modules[module].contents = Some(blobs.insert(bytes));
+        }
+        Ok(modules)
     }
 }

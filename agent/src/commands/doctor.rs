@@ -8,8 +8,8 @@ use crate::bpf::{Kernel, Needs};
 use crate::cli::{DoctorArgs, TargetArgs};
 use crate::exit::Status;
 use crate::probes::cost::TrapCost;
+use crate::recorder::pt::config as pt_config;
 use crate::recorder::pt::{PtOptions, PtRecorder};
-use crate::recorder::pt_config::{self, Resolution};
 use crate::recorder::sampler;
 use crate::target::Sideband;
 use crate::target::files::Files;
@@ -85,6 +85,7 @@ fn try_kernel(list: &mut Checklist) {
         timed: true,
         reads_values: true,
         recording: true,
+        halt_on_hit: pt_config::is_present(),
         ..Needs::default()
     };
     let kernel = match Kernel::load(everything) {
@@ -108,8 +109,11 @@ fn try_kernel(list: &mut Checklist) {
 }
 
 fn try_pt() -> Result<String> {
-    PtRecorder::start(&PtOptions { ring_bytes: 4 << 20, resolution: Resolution::Normal }, &[])?;
-    Ok("opens, with these capabilities:".into())
+    let freeze = match PtRecorder::start(PtOptions::default(), &[])?.can_halt() {
+        true => "a hit stops it inside the kernel",
+        false => "the agent stops it after a hit (the kernel could, with aux_pause and tracefs)",
+    };
+    Ok(format!("opens, and {freeze}. Its capabilities:"))
 }
 
 fn describe_target(args: &TargetArgs) -> Result<String> {

@@ -1,3 +1,5 @@
+use std::path::Path;
+
 use anyhow::Result;
 use ptagent_analysis::Dump;
 
@@ -12,9 +14,22 @@ pub fn run(args: &DumpArgs) -> Result<Status> {
         DumpArgs { json: true, .. } => Dump::CallsJson,
         _ => Dump::Calls,
     };
-    let snapshot = files::open(&args.input)?;
+    let snapshot = match files::open(&args.input) {
+        Err(error) if args.packets => return raw_packets(&args.input.input, error),
+        snapshot => snapshot?,
+    };
     files::to_stdout(|out| {
         files::warn(&ptagent_analysis::dump(&snapshot, what, out)?);
         Ok(())
     })
+}
+
+/// Lists a file as raw PT bytes, unless it starts like a recording, for which `unopened` says what is wrong.
+fn raw_packets(path: &Path, unopened: anyhow::Error) -> Result<Status> {
+    let bytes = std::fs::File::open(path).and_then(|file| ptagent_snapshot::map_file(&file));
+    let bytes = bytes
+        .ok()
+        .filter(|bytes| !bytes.starts_with(b"PK\x03\x04") && !bytes.starts_with(b"PERFILE"))
+        .ok_or(unopened)?;
+    files::to_stdout(|out| Ok(ptagent_analysis::dump_packets(&bytes, out)?))
 }

@@ -39,6 +39,13 @@ pub fn run(args: &ExportArgs) -> Result<Status> {
 fn write(snapshot: &mut Snapshot, format: ExportFormat, out: &mut dyn Write) -> Result<()> {
     let format = match format {
         ExportFormat::Perfetto => Format::Perfetto,
+        ExportFormat::Chrome => Format::Chrome,
+        ExportFormat::Folded => Format::Folded,
+        ExportFormat::Flamegraph => Format::Flamegraph,
+        ExportFormat::Pprof => Format::Pprof,
+        ExportFormat::Calltracer => Format::Calltracer,
+        ExportFormat::Perf => Format::Perf,
+        ExportFormat::RawPt => Format::RawPt,
         ExportFormat::Bundle => {
             snapshot.bundle().map_err(BadInput::from)?;
             let mut bundle = Cursor::new(Vec::new());

@@ -7,10 +7,11 @@ use ptagent_analysis::InputOptions;
 use ptagent_snapshot::Snapshot;
 
 use crate::cli::InputArgs;
-use crate::exit::{BadInput, Status};
+use crate::exit::Status;
 
 pub fn open(args: &InputArgs) -> Result<Snapshot> {
-    Ok(ptagent_analysis::open(&args.input, &InputOptions::default()).map_err(BadInput::from)?)
+    let options = InputOptions { symfs: args.symfs.clone(), buildid_dir: args.buildid_dir.clone() };
+    Ok(ptagent_analysis::open(&args.input, &options)?)
 }
 
 pub fn warn(warnings: &[String]) {

@@ -14,12 +14,14 @@ use crate::cli::RecordArgs;
 use crate::exit::{BadInput, Status};
 use crate::probes::plan;
 use crate::progress::{self, OverheadLimit};
-use crate::recorder::Recorder;
 use crate::recorder::freezer::{Freezer, Frozen};
-use crate::recorder::pt::PtOptions;
+use crate::recorder::history::History;
+use crate::recorder::pt::{self, PtOptions, filter};
+use crate::recorder::{Choice, Recorder};
 use crate::session::{Session, Wakeup};
 use crate::signals::{Request, Signals};
 use crate::store::Store;
+use crate::watchdog::Response;
 use crate::worker::Worker;
 use crate::{console, sys};
 
@@ -87,7 +89,9 @@ pub async fn run(args: &RecordArgs) -> Result<Status> {
 
 impl<'a> Recording<'a> {
     fn start(args: &'a RecordArgs, triggers: Vec<Trigger>) -> Result<Self> {
-        let needs = Needs { recording: true, freeze_on_hit: args.after.is_zero(), ..plan::needs(&triggers) };
+        let halt = args.after.is_zero() && !args.full && args.recorder != Choice::Software && pt::config::is_present();
+        let needs =
+            Needs { recording: true, freeze_on_hit: args.after.is_zero(), halt_on_hit: halt, ..plan::needs(&triggers) };
         let (mut session, hits) = Session::open(&args.target, triggers, needs, args.timing)?;
         let store = Store::open(&args.output)?;
         let kernel = session.kernel.clone();
@@ -98,14 +102,28 @@ impl<'a> Recording<'a> {
         control.limit.store(args.count().unwrap_or(u64::MAX), Relaxed);
         control.quiet_until.store(sys::now().saturating_add(nanoseconds(args.warmup)), Relaxed);
 
-        let pt = PtOptions { ring_bytes: args.buffer, resolution: args.resolution };
-        let pids = Vec::from_iter(session.targets.alive());
+        let filters = args.filter.iter().map(|text| filter::resolve(text, &session.targets.processes));
+        let filters = filters.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+        let RecordArgs { buffer: ring_bytes, resolution, kernel: with_kernel, full, .. } = *args;
+        let pt = PtOptions { ring_bytes, resolution, kernel: with_kernel, filters, full, halt };
+        if full {
+            session.targets.memory = u64::MAX;
+        }
+        let (pids, history) = (Vec::from_iter(session.targets.alive()), History::new(full));
         let recorder =
-            Recorder::start(args.recorder, &pt, &pids, &kernel, focus.is_some_and(|focus| focus.is_watched()))?;
-        let freezer = Freezer::start(kernel.clone(), hits, recorder.clone(), args.after, sys::now())?;
+            Recorder::start(args.recorder, pt, &pids, &kernel, focus.is_some_and(|focus| focus.is_watched()))?;
+        if with_kernel {
+            capture::kernel::check()?;
+        }
+        control.halts.store(recorder.pt().is_some_and(|pt| pt.can_halt()).into(), Relaxed);
+        let freezer = Freezer::start(kernel.clone(), hits, recorder.clone(), args.after, history)?;
         let worker = Worker::start(store, kernel.clone(), args.json, args.keep_worst.map(usize::from))?;
-        let bursts = recorder.pt().is_none();
-        session.arm(bursts)?;
+        let (bell, is_pt) = (freezer.bell.clone(), recorder.pt().is_some());
+        session.arm(if is_pt {
+            Response::Drain(Box::new(move |time| bell.drain_until(time)))
+        } else {
+            Response::Sample
+        })?;
         Ok(Self { args, session, recorder, freezer, worker, captured: 0 })
     }
 

@@ -2,11 +2,11 @@ use anyhow::Result;
 
 use super::files;
 use crate::cli::ReportArgs;
-use crate::exit::{BadInput, Status};
+use crate::exit::Status;
 
 pub fn run(args: &ReportArgs) -> Result<Status> {
     let snapshot = files::open(&args.input)?;
-    let explanation = ptagent_analysis::explain(&snapshot).map_err(BadInput::from)?;
+    let explanation = ptagent_analysis::explain(&snapshot)?;
     files::warn(explanation.warnings());
     files::to_stdout(|out| match args.json {
         true => Ok(writeln!(out, "{}", serde_json::to_string(&explanation.report())?)?),

@@ -15,6 +15,7 @@ use crate::probes::plan;
 use crate::probes::timing::Timing;
 use crate::session::{Session, Wakeup};
 use crate::signals::{Request, Signals};
+use crate::watchdog::Response;
 use crate::{console, sys};
 
 const PERCENTILES: [(&str, f64); 5] = [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("p99.9", 0.999), ("p99.99", 0.9999)];
@@ -24,7 +25,7 @@ pub async fn run(args: &StatArgs) -> Result<Status> {
     let triggers = vec![ptagent_trigger::parse_site(&args.site)?];
     let needs = plan::needs(&triggers);
     let (mut session, _) = Session::open(&args.target, triggers, needs, Timing::Exact)?;
-    session.arm(false)?;
+    session.arm(Response::Nothing)?;
     let mut signals = Signals::catch()?;
     log::info!("timing {}; Ctrl-C ends it", printable(&args.site));
     session.command.iter_mut().try_for_each(|command| command.release())?;

@@ -31,6 +31,8 @@ struct Probed {
     users: BTreeSet<u32>,
     /// Zero, `FILE_WIDE` or `SUCCESSOR`.
     reach: u8,
+    /// By the offset of the probe. The kernel wants all the probes on one instruction to name the same semaphore.
+    semaphores: FxHashMap<u64, u64>,
     batches: Vec<Batch>,
 }
 
@@ -92,19 +94,27 @@ impl Attachments {
         Self { files: FxHashMap::default(), kernel }
     }
 
+    pub fn files(&self) -> impl Iterator<Item = &MappedFile> {
+        self.files.values().map(|probed| &*probed.file)
+    }
+
     pub fn knows(&self, file: &FileId) -> bool {
         self.files.contains_key(file)
     }
 
-    pub fn add_file(&mut self, file: &Arc<MappedFile>, only_targets_run_it: bool) {
+    pub fn add_file(&mut self, file: &Arc<MappedFile>, only_targets_run_it: bool, semaphores: FxHashMap<u64, u64>) {
         let wide = only_targets_run_it && self.kernel.control().narrowed.load(Relaxed) == 0;
         let reach = if wide { role::FILE_WIDE } else { 0 };
-        self.files.insert(file.id, Probed { file: file.clone(), users: BTreeSet::new(), reach, batches: Vec::new() });
+        self.files.insert(
+            file.id,
+            Probed { file: file.clone(), users: BTreeSet::new(), reach, semaphores, batches: Vec::new() },
+        );
     }
 
     /// The probes go in, in order, at the next [`Attachments::attach`].
-    pub fn add_probes(&mut self, file: &FileId, exits_of: Option<u16>, probes: Vec<Uprobe>) {
+    pub fn add_probes(&mut self, file: &FileId, exits_of: Option<u16>, mut probes: Vec<Uprobe>) {
         if let Some(probed) = self.files.get_mut(file).filter(|_| !probes.is_empty()) {
+            probes.iter_mut().for_each(|probe| probe.semaphore = probed.semaphores.get(&probe.offset).copied());
             probed.batches.push(Batch { exits_of, probes, active: true, links: FxHashMap::default() });
         }
     }

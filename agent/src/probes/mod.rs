@@ -62,7 +62,7 @@ fn uprobe(site: &ProbeSite, rule: u16) -> Uprobe {
 
 /// Whether the file is a target's executable and no other visible process's.
 fn only_targets_run(file: &MappedFile, targets: &Processes) -> bool {
-    let runs = |&pid: &u32| select::executable(pid).metadata().is_ok_and(|it| FileId::of(&it) == file.id);
+    let runs = |&pid: &u32| file.is_run_by(pid);
     targets.keys().any(runs) && !select::visible_pids().iter().any(|pid| !targets.contains_key(pid) && runs(pid))
 }
 
@@ -96,7 +96,9 @@ impl Probes {
         for file in process.files() {
             if !self.attachments.knows(&file.id) {
                 let plan = self.planner.plan(file, process)?;
-                self.attachments.add_file(file, !plan.is_empty() && only_targets_run(file, targets));
+                let sites = plan.iter().flat_map(|planned| &planned.placement.probes);
+                let semaphores = sites.filter_map(|site| Some((site.offset, site.semaphore?))).collect();
+                self.attachments.add_file(file, !plan.is_empty() && only_targets_run(file, targets), semaphores);
                 self.add_rules(file, &plan)?;
             }
         }

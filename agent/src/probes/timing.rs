@@ -52,6 +52,9 @@ fn obstacle(probes: &Probes, trigger: usize, health: &Health) -> Option<String> 
     if probes.rules.of(trigger).nth(MAX_LAZY_FUNCTIONS).is_some() {
         return Some(format!("it matches more than {MAX_LAZY_FUNCTIONS} functions"));
     }
+    if let Some(name) = probes.attachments.files().find_map(|file| file.image()?.stack_switcher()) {
+        return Some(format!("the program may switch stacks, with {name}"));
+    }
     probes.rules.of(trigger).find_map(|(_, entry)| {
         let rule = &entry.compiled.rule;
         let reason = match &entry.site {
@@ -96,7 +99,7 @@ impl Tuner {
         probes.set_lazy(trigger, lazy)
     }
 
-    /// Acts on rules that have been added.
+    /// Acts on rules that have been added, and on code that has been loaded.
     pub fn apply(&mut self, probes: &mut Probes, health: &Health) -> Result<()> {
         for trigger in 0..self.triggers.len() {
             let mode = self.triggers[trigger].mode;

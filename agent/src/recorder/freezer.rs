@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
@@ -11,17 +11,20 @@ use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
 use ptagent_common::control::Hit;
 use ptagent_common::flight::Sched;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use zerocopy::FromBytes;
 
 use super::Recorder;
+use super::history::History;
 use super::pt::PtCopy;
 use crate::bpf::Kernel;
 use crate::bpf::rings::{self, Copied, RawStack};
 use crate::{host, sys};
 
-const CLOCK_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+const CLOCK_PERIOD: Duration = Duration::from_millis(100);
+/// The default ring lasts a few milliseconds at the highest rates of trace.
+const DRAIN_PERIOD: Duration = Duration::from_micros(500);
 
 /// The recording as it stood at one moment.
 pub struct Frozen {
@@ -36,11 +39,31 @@ pub struct Frozen {
     pub pt: Option<PtCopy>,
 }
 
+/// Wakes the thread.
+pub struct Bell {
+    event: OwnedFd,
+    overdue_until: AtomicU64,
+}
+
+impl Bell {
+    fn ring(&self) {
+        // It fails only if the counter is full, and then the thread is awake anyway.
+        let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+    }
+
+    /// Has the PT rings drained until then, because a call is overdue.
+    pub fn drain_until(&self, time: u64) {
+        if self.overdue_until.swap(time, Relaxed) <= sys::now() {
+            self.ring();
+        }
+    }
+}
+
 pub struct Freezer {
     /// Ends after [`Freezer::finish`], once every hit has come through. The kernel bounds how many can be waiting.
     pub frozen: UnboundedReceiver<Result<Frozen>>,
+    pub bell: Arc<Bell>,
     requests: Option<mpsc::Sender<()>>,
-    wake: Arc<OwnedFd>,
 }
 
 struct Worker {
@@ -48,56 +71,53 @@ struct Worker {
     recorder: Recorder,
     after: Duration,
     cpus: Vec<u32>,
-    /// The stretches in which scheduler records were dropped: the last but one, and the last.
-    holes: [Range<u64>; 2],
+    history: History,
+    bell: Arc<Bell>,
+    clock_read: u64,
     frozen: UnboundedSender<Result<Frozen>>,
 }
 
 impl Freezer {
-    /// Scheduler records have been complete `since` that time.
     pub fn start(
         kernel: Arc<Kernel>,
         hits: RingBuf<MapData>,
         recorder: Recorder,
         after: Duration,
-        since: u64,
+        history: History,
     ) -> Result<Self> {
-        let wake = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let bell = Arc::new(Bell { event, overdue_until: AtomicU64::new(0) });
         let ((requests, requested), (sender, frozen)) = (mpsc::channel(), unbounded_channel());
-        let holes = [0..since, 0..since];
-        let mut worker = Worker { kernel, recorder, after, cpus: host::online_cpus()?, holes, frozen: sender };
-        let (woken, (ready, is_ready)) = (wake.clone(), mpsc::channel());
+        let cpus = host::online_cpus()?;
+        let mut worker =
+            Worker { kernel, recorder, after, cpus, history, bell: bell.clone(), clock_read: 0, frozen: sender };
+        let (ready, is_ready) = mpsc::channel();
         std::thread::Builder::new().name("freezer".into()).spawn(move || {
             let _ = ready.send(sys::process::set_real_time(true));
-            worker.run(hits, &requested, &woken);
+            worker.run(hits, &requested);
         })?;
         if is_ready.recv()?.is_err() {
             log::info!(
                 "SCHED_FIFO is not allowed, so a busy machine may delay a freeze; grant CAP_SYS_NICE to allow it"
             );
         }
-        Ok(Self { frozen, requests: Some(requests), wake })
+        Ok(Self { frozen, bell, requests: Some(requests) })
     }
 
     /// Asks for a snapshot with no hit.
     pub fn request(&self) {
         let _ = self.requests.as_ref().map(|requests| requests.send(()));
-        self.wake();
+        self.bell.ring();
     }
 
     pub fn finish(&mut self) {
         self.requests = None;
-        self.wake();
-    }
-
-    fn wake(&self) {
-        // It fails only if the counter is full, and then the thread is awake anyway.
-        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+        self.bell.ring();
     }
 }
 
 impl Worker {
-    fn run(&mut self, mut hits: RingBuf<MapData>, requested: &mpsc::Receiver<()>, wake: &OwnedFd) {
+    fn run(&mut self, mut hits: RingBuf<MapData>, requested: &mpsc::Receiver<()>) {
         loop {
             let request = requested.try_recv();
             while let Some(hit) = hits.next().and_then(|bytes| Hit::read_from_bytes(&bytes).ok()) {
@@ -107,59 +127,60 @@ impl Worker {
                 Ok(()) => self.freeze(None),
                 Err(mpsc::TryRecvError::Disconnected) => return,
                 Err(mpsc::TryRecvError::Empty) => {
-                    let mut sources = [PollFd::new(&hits, PollFlags::IN), PollFd::new(wake, PollFlags::IN)];
-                    if poll(&mut sources, Some(&CLOCK_PERIOD)) == Ok(0) {
-                        self.recorder.pt().into_iter().for_each(|mut pt| pt.read_clock());
-                    } else if !sources[1].revents().is_empty() {
-                        let _ = rustix::io::read(wake, &mut [0; 8]);
+                    let pause = self.tend(sys::now() < self.bell.overdue_until.load(Relaxed));
+                    let mut sources = [PollFd::new(&hits, PollFlags::IN), PollFd::new(&self.bell.event, PollFlags::IN)];
+                    // A signal only ends the wait early.
+                    let _ = poll(&mut sources, pause.try_into().ok().as_ref());
+                    if !sources[1].revents().is_empty() {
+                        let _ = rustix::io::read(&self.bell.event, &mut [0; 8]);
                     }
                 }
             }
         }
     }
 
-    fn freeze(&mut self, hit: Option<Hit>) {
-        if let Some(hit) = hit {
-            std::thread::sleep(self.after.saturating_sub(Duration::from_nanos(sys::now() - hit.time)));
+    /// Looks after the recording between hits. Returns how soon to do so again.
+    fn tend(&mut self, overdue: bool) -> Duration {
+        let (Some(mut pt), now) = (self.recorder.pt(), sys::now()) else { return Duration::from_secs(3600) };
+        if Duration::from_nanos(now - self.clock_read) >= CLOCK_PERIOD {
+            pt.read_clock();
+            self.clock_read = now;
         }
-        let frozen = self.copy(hit);
-        let _ = sys::process::set_real_time(true);
+        self.history.keep_up(&self.kernel);
+        if pt.drain(overdue) { DRAIN_PERIOD } else { CLOCK_PERIOD }
+    }
+
+    fn freeze(&mut self, hit: Option<Hit>) {
+        while let Some(left) = hit.and_then(|hit| self.after.checked_sub(Duration::from_nanos(sys::now() - hit.time))) {
+            std::thread::sleep(self.tend(true).min(left));
+        }
         // Nobody listens if the agent is already failing.
+        let frozen = self.copy(hit);
         let _ = self.frozen.send(frozen);
+        if let Some(Err(error)) = hit.and_then(|hit| Some(self.recorder.pt()?.recover(hit.cpu))) {
+            let _ = self.frozen.send(Err(error.context("cannot resume Intel PT")));
+        }
+        let _ = sys::process::set_real_time(true);
     }
 
     fn copy(&mut self, hit: Option<Hit>) -> Result<Frozen> {
         let (control, rings) = (self.kernel.control(), &self.kernel.rings);
         let mut pt = self.recorder.pt();
-        let paused = pt.as_mut().map(|pt| pt.pause(hit.map(|hit| (hit.tid, hit.cpu))));
+        let paused = pt.as_mut().map(|pt| pt.pause(hit.as_ref()));
         rings.freeze(control);
         let (time, wall_time) = (sys::now(), SystemTime::now());
         let _ = sys::process::set_real_time(false);
 
+        let pt = pt.map(|mut pt| pt.copy_and_resume());
         for &cpu in &self.cpus {
             // It fails if the CPU has gone offline, and then nothing runs there.
             let _ = self.kernel.mark_running(cpu);
         }
-        let pt = pt.map(|mut pt| pt.copy_and_resume());
-        let (sched, stacks) = (rings.sched(control), rings.stacks(control));
+        let (sched, stacks) = (self.history.copy(&self.kernel), rings.stacks(control));
         rings::thaw(control);
-        if control.sched.last_drop.load(Relaxed) > self.holes[1].end {
-            let last_kept = sched.records.iter().map(|record| record.time).max().unwrap_or(0);
-            self.holes = [self.holes[1].clone(), last_kept..sys::now()];
-        }
-
-        let [earlier, last] = &self.holes;
-        let moment = hit.map_or(time, |hit| hit.time);
-        let (start, end) = if moment >= last.end { (last.end, time) } else { (earlier.end, last.start.min(time)) };
+        let window = self.history.window(control, &sched, hit.map_or(time, |hit| hit.time), time);
         paused.transpose().context("cannot pause Intel PT")?;
-        Ok(Frozen {
-            hit,
-            time,
-            wall_time,
-            window: start.max(sched.since).min(end)..end,
-            sched: sched.records,
-            stacks,
-            pt: pt.transpose().context("cannot resume Intel PT")?,
-        })
+        let pt = pt.transpose().context("cannot resume Intel PT")?;
+        Ok(Frozen { hit, time, wall_time, window, sched: sched.records, stacks, pt })
     }
 }

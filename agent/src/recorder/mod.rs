@@ -1,10 +1,9 @@
 //! The recorders. Both keep scheduler records and the stacks of waits, which the eBPF programs write; PT adds a trace
 //! of every branch, and the software recorder adds stack samples.
 
-mod clock;
 pub mod freezer;
+pub mod history;
 pub mod pt;
-pub mod pt_config;
 pub mod sampler;
 pub mod schedule;
 pub mod unwind;
@@ -12,10 +11,11 @@ pub mod unwind;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use self::pt::{PtOptions, PtRecorder};
 use crate::bpf::Kernel;
+use crate::exit::BadInput;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Choice {
@@ -38,11 +38,17 @@ pub enum Recorder {
 
 impl Recorder {
     /// Starts recording the processes. `bursts` says that the watchdog will sample whatever matters densely.
-    pub fn start(choice: Choice, pt: &PtOptions, pids: &[u32], kernel: &Kernel, bursts: bool) -> Result<Self> {
+    pub fn start(choice: Choice, pt: PtOptions, pids: &[u32], kernel: &Kernel, bursts: bool) -> Result<Self> {
+        let needs_pt = pt.kernel || pt.full || !pt.filters.is_empty();
+        if choice == Choice::Software && needs_pt {
+            bail!(BadInput("--kernel, --filter and --full are for Intel PT; leave out --recorder software".into()));
+        }
         if choice != Choice::Software {
             match PtRecorder::start(pt, pids) {
                 Ok(pt) => return Ok(Self::Pt(Arc::new(Mutex::new(pt)))),
-                Err(error) if choice == Choice::Pt => return Err(error.context("cannot record with Intel PT")),
+                Err(error) if choice == Choice::Pt || needs_pt => {
+                    return Err(error.context("cannot record with Intel PT"));
+                }
                 Err(error) => log::info!("using the software recorder: {error:#}"),
             }
         }

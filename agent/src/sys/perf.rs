@@ -1,5 +1,6 @@
-//! What perf-event2 lacks: descriptors that can be borrowed, shared rings, and the AUX ring.
+//! What perf-event2 lacks: descriptors that can be borrowed, filters, and the AUX ring.
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering;
@@ -10,6 +11,7 @@ use ptagent_common::flight::PAGE_BYTES;
 use super::shared::Region;
 
 const PERF_EVENT_IOC_SET_OUTPUT: libc::Ioctl = 0x2405;
+const PERF_EVENT_IOC_SET_FILTER: libc::Ioctl = 0x4008_2406;
 // Offsets in `struct perf_event_mmap_page`.
 const AUX_HEAD: usize = 1056;
 const AUX_OFFSET: usize = 1072;
@@ -18,6 +20,11 @@ const AUX_SIZE: usize = 1080;
 pub fn borrow(event: &Counter) -> BorrowedFd<'_> {
     // SAFETY: the counter owns the descriptor.
     unsafe { BorrowedFd::borrow_raw(event.as_raw_fd()) }
+}
+
+pub fn set_filter(event: &Counter, filter: &CStr) -> io::Result<()> {
+    // SAFETY: this request only reads the string.
+    super::check(unsafe { libc::ioctl(event.as_raw_fd(), PERF_EVENT_IOC_SET_FILTER, filter.as_ptr()) }.into()).map(drop)
 }
 
 /// An AUX ring in overwrite mode, and the event that owns it.
@@ -47,21 +54,12 @@ impl AuxRing {
         super::check(result.into()).map(drop)
     }
 
-    /// The trace, oldest byte first, and whether older bytes were overwritten. Every writer must be disabled: only
-    /// then is the head published.
-    pub fn copy(&self) -> (Vec<u8>, bool) {
-        let size = self.data.len();
-        let head = self.control.word(AUX_HEAD).load(Ordering::Acquire) as usize % size;
-        // The kernel does not report a wrap, but the pages start as zeros and no trace has a page of padding.
-        let last_page = head.max(size - PAGE_BYTES);
-        let mut trace = Vec::new();
-        self.data.copy(last_page, size - last_page, &mut trace);
-        let wrapped = trace.drain(..).any(|byte| byte != 0);
-        if wrapped {
-            trace.reserve(size);
-            self.data.copy(head, size - head, &mut trace);
-        }
-        self.data.copy(0, head, &mut trace);
-        (trace, wrapped)
+    pub fn data(&self) -> &Region {
+        &self.data
+    }
+
+    /// The offset of the next byte to be written. It is published only when the writers stop.
+    pub fn head(&self) -> usize {
+        self.control.word(AUX_HEAD).load(Ordering::Acquire) as usize % self.data.len()
     }
 }

@@ -43,15 +43,16 @@ impl Region {
         unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
     }
 
-    /// Appends a copy of some bytes. The caller must find out whether they were being written meanwhile.
-    pub fn copy(&self, offset: usize, len: usize, to: &mut Vec<u8>) {
-        to.reserve(len);
+    /// Copies some bytes. The caller must find out whether they were being written meanwhile.
+    pub fn copy(&self, offset: usize, len: usize) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(len);
         // SAFETY: the source is within the mapping, and the destination has room for the bytes that it then includes.
         unsafe {
-            ptr::copy_nonoverlapping(self.at(offset, len), to.as_mut_ptr().add(to.len()), len);
-            to.set_len(to.len() + len);
+            ptr::copy_nonoverlapping(self.at(offset, len), bytes.as_mut_ptr(), len);
+            bytes.set_len(len);
         }
         fence(Ordering::Acquire);
+        bytes
     }
 
     /// The same for one value.

@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
-use object::{Object, ObjectSegment};
 use ptagent_snapshot::{BlobId, map_file};
 use ptagent_trigger::{DebugLinks, Image, debug_links, is_debug_file_for};
 use rustc_hash::FxHashMap;
@@ -125,20 +124,20 @@ impl MappedFile {
             .find(|candidate| candidate.bytes != self.contents.bytes && is_debug_file_for(links, &candidate.bytes))
     }
 
-    /// What the file holds at a link-time address, before any relocation.
-    pub fn word_at(&self, address: u64) -> Option<u64> {
-        let elf = object::File::parse(&*self.contents.bytes).ok()?;
-        elf.segments()
-            .find_map(|segment| Some(u64::from_ne_bytes(*segment.data_range(address, 8).ok()??.first_chunk()?)))
+    /// Whether it is the executable of a running process.
+    pub fn is_run_by(&self, pid: u32) -> bool {
+        std::fs::metadata(format!("/proc/{pid}/exe")).is_ok_and(|executable| FileId::of(&executable) == self.id)
     }
 
-    /// The link-time address of a byte of the file.
+    /// What the file holds at a link-time address, before any relocation.
+    pub fn word_at(&self, address: u64) -> Option<u64> {
+        let offset = self.image()?.offset_of(address)?;
+        Some(u64::from_ne_bytes(*self.contents.bytes.get(offset as usize..)?.first_chunk()?))
+    }
+
+    /// The link-time address of a byte of code.
     pub fn address_of(&self, offset: u64) -> Option<u64> {
-        let elf = object::File::parse(&*self.contents.bytes).ok()?;
-        elf.segments().find_map(|segment| {
-            let (start, len) = segment.file_range();
-            offset.checked_sub(start).filter(|&within| within < len).map(|within| segment.address() + within)
-        })
+        self.image()?.address_of(offset)
     }
 }
 

@@ -24,7 +24,7 @@ use self::sideband::{Entry, Notice};
 use crate::bpf::Kernel;
 use crate::sys;
 
-/// How long what has ended is remembered, for snapshots that still hold records of it.
+/// Long enough for the rings to have moved on.
 const MEMORY_NS: u64 = 30_000_000_000;
 /// In the epoll set, the key of a side-band ring. Any other key is a pid.
 const SIDEBAND: u64 = 0;
@@ -53,6 +53,8 @@ pub struct Targets {
     ready: OwnedFd,
     /// A child from before this time may not have inherited all that its parent has been given.
     pub settled: u64,
+    /// How long what has ended is remembered.
+    pub memory: u64,
 }
 
 impl AsFd for Targets {
@@ -78,6 +80,7 @@ impl Targets {
             pidfds: BTreeMap::new(),
             ready,
             settled: 0,
+            memory: MEMORY_NS,
         })
     }
 
@@ -231,7 +234,7 @@ impl Targets {
 
     /// Forgets what ended long ago.
     pub fn tidy(&mut self) {
-        let before = sys::now().saturating_sub(MEMORY_NS);
+        let before = sys::now().saturating_sub(self.memory);
         self.processes.retain(|&pid, process| {
             Arc::make_mut(process).forget_before(before);
             let keep = process.watched.end >= before;

@@ -8,6 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+
 use super::files::{FileName, Files, MappedFile, Root};
 
 pub const FOREVER: u64 = u64::MAX;
@@ -63,6 +65,8 @@ pub struct Process {
     pub mappings: Vec<Mapping>,
     /// Libraries that it is about to load.
     pub expected: Vec<Arc<MappedFile>>,
+    /// Its stacks or its heap may be executed, so that an executable mapping is no sign of code.
+    has_executable_data: bool,
     /// From when it became a target until it ended.
     pub watched: Range<u64>,
 }
@@ -118,6 +122,7 @@ impl Process {
             threads: BTreeMap::new(),
             mappings: Vec::new(),
             expected: Vec::new(),
+            has_executable_data: false,
             watched: 0..FOREVER,
         };
         process.update(&mappings, files)?;
@@ -143,7 +148,8 @@ impl Process {
         let Mapped { addresses, offset, inode, name } = mapped;
         let backing = match name.as_os_str().as_bytes() {
             b"[vdso]" => Backing::Vdso,
-            b"[vsyscall]" | b"[stack]" | b"[heap]" => return,
+            b"[vsyscall]" => return,
+            b"[stack]" | b"[heap]" => return self.has_executable_data = true,
             name if name.starts_with(b"[uprobes") => Backing::Uprobes,
             _ if *inode == 0 => Backing::Anonymous,
             _ => self.open(&FileName { path: name, inode: *inode, addresses: addresses.clone() }, files),
@@ -187,6 +193,7 @@ impl Process {
             name,
             mappings: self.current_mappings().cloned().collect(),
             expected: Vec::new(),
+            has_executable_data: self.has_executable_data,
             watched: time..FOREVER,
         }
     }
@@ -236,6 +243,20 @@ impl Process {
         })
     }
 
+    /// The bytes of an anonymous mapping, unless they are more than `limit` or may be a stack or the heap.
+    pub fn read_generated_code(&self, mapping: &Mapping, limit: usize) -> Option<Vec<u8>> {
+        let len = Some((mapping.addresses.end - mapping.addresses.start) as usize).filter(|&len| len <= limit)?;
+        // The mapping may since have been replaced by data, of which there is no notice.
+        let is_code = |it: &Mapped| {
+            it.inode == 0 && it.addresses.start <= mapping.addresses.start && mapping.addresses.end <= it.addresses.end
+        };
+        if self.has_executable_data || !self.is_alive() || !code_mappings(self.pid).ok()?.1.iter().any(is_code) {
+            return None;
+        }
+        let mut bytes = vec![0; len];
+        read_memory(self.pid, mapping.addresses.start, &mut bytes).ok().map(|()| bytes)
+    }
+
     /// Forgets the threads and mappings that were gone before this time.
     pub fn forget_before(&mut self, time: u64) {
         self.threads.retain(|_, thread| thread.ended >= time);
@@ -243,13 +264,15 @@ impl Process {
     }
 }
 
+fn read_memory(pid: u32, address: u64, to: &mut [u8]) -> nix::Result<()> {
+    let remote = [RemoteIoVec { base: address as usize, len: to.len() }];
+    process_vm_readv(nix::unistd::Pid::from_raw(pid as i32), &mut [io::IoSliceMut::new(to)], &remote).map(drop)
+}
+
 /// Reads a word of another process's memory.
 pub fn read_word(pid: u32, address: u64) -> nix::Result<u64> {
-    use nix::sys::uio::{RemoteIoVec, process_vm_readv};
     let mut word = [0; 8];
-    let remote = [RemoteIoVec { base: address as usize, len: word.len() }];
-    process_vm_readv(nix::unistd::Pid::from_raw(pid as i32), &mut [io::IoSliceMut::new(&mut word)], &remote)?;
-    Ok(u64::from_ne_bytes(word))
+    read_memory(pid, address, &mut word).map(|()| u64::from_ne_bytes(word))
 }
 
 #[cfg(test)]

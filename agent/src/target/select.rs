@@ -33,7 +33,7 @@ pub fn visible_pids() -> Vec<u32> {
     pids
 }
 
-pub fn executable(pid: u32) -> PathBuf {
+fn executable(pid: u32) -> PathBuf {
     format!("/proc/{pid}/exe").into()
 }
 

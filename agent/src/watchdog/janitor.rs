@@ -36,9 +36,13 @@ impl Janitor {
                 if self.0.remove(&Plain(open.key)).is_ok() && is_unjudged(&call, rule) {
                     kernel.count_untimed(rule.trigger);
                 }
-            } else if rule.stuck && call.way == UNWATCHED && is_unjudged(&call, rule) && !open.is_over(kernel) {
-                let judge = if open.key.kind == paired::SPAN { rule.closer } else { Some(call.rule) };
-                judge.map(|judge| kernel.judge_stuck(open.key, call.start, judge));
+            } else if let Some(judge) = rule.stuck_judge(call.rule, &open.key)
+                && call.way == UNWATCHED
+                && is_unjudged(&call, rule)
+                && !open.is_over(kernel)
+            {
+                // If this fails, the call is still judged when it ends.
+                let _ = kernel.judge_stuck(open.key, call.start, judge);
             }
         }
     }

@@ -1,5 +1,5 @@
 //! A real-time thread that sees a slow call while it is still running. It arms the call's exits if they are timed
-//! lazily, samples its thread densely, and has `stuck` judged.
+//! lazily, has more of it recorded, and has `stuck` judged.
 
 mod burst;
 mod janitor;
@@ -16,7 +16,8 @@ use std::time::Duration;
 use anyhow::Result;
 use perf_event::Builder;
 use perf_event::events::Breakpoint;
-use ptagent_common::rule::{Rule, flag};
+use ptagent_common::call::{CallKey, paired};
+use ptagent_common::rule::{Rule, action, flag};
 
 pub use self::janitor::Janitor;
 use self::patrol::Patrol;
@@ -35,6 +36,7 @@ pub struct Watched {
     pub lazy: bool,
     /// For the rules of a span, the one that closes it.
     pub closer: Option<u16>,
+    in_span: bool,
     threshold: u64,
     stuck: bool,
     /// How far each `ret` is from the entry probe.
@@ -46,10 +48,25 @@ pub type WatchedRules = Arc<RwLock<Vec<Watched>>>;
 impl Watched {
     pub fn new(rule: &Rule, returns: Vec<i64>) -> Self {
         let (trigger, threshold) = (rule.trigger.into(), rule.threshold);
-        Self { trigger, lazy: false, closer: None, threshold, stuck: rule.has(flag::STUCK), returns }
+        Self {
+            trigger,
+            lazy: false,
+            closer: None,
+            in_span: rule.action != action::FIRE,
+            threshold,
+            stuck: rule.has(flag::STUCK),
+            returns,
+        }
     }
 
-    pub fn is_watched(&self) -> bool {
+    /// The rule, if any, that judges whether a record opened by this one, at `index`, is stuck. The calls at the ends of
+    /// a span have records too, which are not what is being timed.
+    fn stuck_judge(&self, index: u16, key: &CallKey) -> Option<u16> {
+        let judge = if self.in_span { self.closer.filter(|_| key.kind == paired::SPAN) } else { Some(index) };
+        judge.filter(|_| self.stuck)
+    }
+
+    fn is_watched(&self) -> bool {
         self.threshold >= SHORTEST_THRESHOLD
     }
 
@@ -80,6 +97,15 @@ impl Health {
     }
 }
 
+/// What is done for the recording while a call is overdue.
+pub enum Response {
+    Nothing,
+    /// Sample its thread densely.
+    Sample,
+    /// Have the PT rings drained, until the time that this is called with.
+    Drain(Box<dyn Fn(u64) + Send>),
+}
+
 pub struct Watchdog {
     pub health: Arc<Health>,
     /// Each message makes it look at the rules anew.
@@ -98,7 +124,7 @@ pub fn try_breakpoint(kernel: &Kernel) -> std::io::Result<()> {
 }
 
 impl Watchdog {
-    pub fn start(kernel: Arc<Kernel>, rules: WatchedRules, bursts: bool) -> Result<Self> {
+    pub fn start(kernel: Arc<Kernel>, rules: WatchedRules, response: Response) -> Result<Self> {
         // One per-thread event is kept open, because opening the first on a machine waits milliseconds for every CPU.
         let standing = Builder::new(perf_event::events::Software::DUMMY).build()?;
         let health = Arc::new(Health { has_breakpoints: try_breakpoint(&kernel).is_ok(), ..Health::default() });
@@ -107,7 +133,7 @@ impl Watchdog {
         let thread = std::thread::Builder::new().name("watchdog".into()).spawn(move || {
             let _standing = standing;
             shared.real_time.store(sys::process::set_real_time(true).is_ok(), Relaxed);
-            run(Patrol::new(&kernel, &shared, bursts), &rules, &shared, &nudged);
+            run(Patrol::new(&kernel, &shared, response), &rules, &shared, &nudged);
         })?;
         Ok(Self { health, nudge, thread })
     }

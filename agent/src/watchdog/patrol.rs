@@ -4,14 +4,19 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use ptagent_common::call::{CLAIMED, CallKey, Cell, may_have_missed, paired};
+use ptagent_common::call::{CLAIMED, CallKey, Cell, may_have_missed};
 use rustc_hash::FxHashMap;
 
 use super::burst::Bursts;
 use super::liveness::OpenCall;
-use super::{Health, Watched, arm_breakpoint};
+use super::{Health, Response, Watched, arm_breakpoint};
 use crate::bpf::Kernel;
 use crate::sys;
+
+/// Draining goes on for this long after a call was last seen overdue, which is a few of the longest ticks.
+const DRAIN_GRACE: u64 = 4 * super::LONGEST_TICK;
+/// A call that has lasted this long is taken to be waiting for work, and is no longer drained for.
+const LONGEST_DRAIN: u64 = 60_000_000_000;
 
 /// A call in the index.
 struct Found<'a> {
@@ -38,7 +43,8 @@ pub struct Patrol<'a> {
     followed: FxHashMap<(CallKey, u64), Followed>,
     /// By thread and entry probe, with the last round that needed them.
     breakpoints: FxHashMap<(u32, u64), (Vec<OwnedFd>, u64)>,
-    bursts: Option<Bursts<'a>>,
+    bursts: Bursts<'a>,
+    response: Response,
     unwatched: u64,
 }
 
@@ -56,17 +62,9 @@ fn open_calls(kernel: &Kernel, began_by: u64) -> impl Iterator<Item = Found<'_>>
 }
 
 impl<'a> Patrol<'a> {
-    pub fn new(kernel: &'a Kernel, health: &'a Health, bursts: bool) -> Self {
+    pub fn new(kernel: &'a Kernel, health: &'a Health, response: Response) -> Self {
         let (followed, breakpoints) = Default::default();
-        Self {
-            kernel,
-            health,
-            round: 0,
-            followed,
-            breakpoints,
-            bursts: bursts.then(|| Bursts::new(kernel)),
-            unwatched: 0,
-        }
+        Self { kernel, health, round: 0, followed, breakpoints, bursts: Bursts::new(kernel), response, unwatched: 0 }
     }
 
     pub fn round(&mut self, rules: &[Watched], now: u64) {
@@ -80,8 +78,12 @@ impl<'a> Patrol<'a> {
                 dense.push((found.call.tid, age, age >= rule.threshold));
             }
         }
-        if let Some(bursts) = &mut self.bursts {
-            bursts.update(&mut dense, now);
+        match &self.response {
+            Response::Sample => self.bursts.update(&mut dense, now),
+            Response::Drain(drain_until) if dense.iter().any(|&(_, age, _)| age < LONGEST_DRAIN) => {
+                drain_until(now + DRAIN_GRACE)
+            }
+            _ => {}
         }
         self.followed.retain(|_, followed| followed.round == self.round);
         self.breakpoints.retain(|_, &mut (_, round)| round == self.round);
@@ -106,7 +108,7 @@ impl<'a> Patrol<'a> {
             }
         }
         if may_be_stuck {
-            let judge = if call.key.kind == paired::SPAN { rule.closer } else { Some(found.rule) };
+            let judge = rule.stuck_judge(found.rule, &call.key);
             followed.stuck_settled =
                 judge.is_none_or(|judge| self.kernel.judge_stuck(call.key, call.start, judge).unwrap_or(true));
         }

@@ -15,7 +15,9 @@ pub const TESTS: &[Test] = tests![
 
 fn an_unknown_function() {
     let mut target = Running::held(&[&workload("stall"), "usual"]);
-    Ptagent::software().run(&["-p", &target.pid(), "-t", "crunsh:latency>5ms"]).expect_error(2, &["crunsh", "^^^", "crunch"]);
+    Ptagent::software()
+        .run(&["-p", &target.pid(), "-t", "crunsh:latency>5ms"])
+        .expect_error(2, &["crunsh", "^^^", "crunch"]);
     target.finish().expect_status(0);
 }
 
@@ -34,7 +36,9 @@ fn a_dead_pid() {
 
 fn missing_privileges() {
     let ptagent = Ptagent::software().under(&["setpriv", "--bounding-set=-all"]);
-    ptagent.run(&["-t", "func", "--", &workload("stall"), "usual"]).expect_error(3, &["CAP_BPF", "CAP_PERFMON", "sudo"]);
+    ptagent
+        .run(&["-t", "func", "--", &workload("stall"), "usual"])
+        .expect_error(3, &["CAP_BPF", "CAP_PERFMON", "sudo"]);
 }
 
 fn an_unwritable_directory() {

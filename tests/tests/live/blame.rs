@@ -19,7 +19,8 @@ fn a_call_that_computes() {
     let recording = Ptagent::software().record(TRIGGER, &[&workload("stall"), "computes"]);
     let snapshot = recording.expect_slow(1, 50.0);
     assert_eq!(words(&snapshot["hot_path"])[..3], ["func", "serve", "crunch"], "{snapshot}");
-    let [latency, on_cpu, runnable, blocked] = ["latency_ns", "on_cpu_ns", "runnable_ns", "blocked_ns"].map(|it| number(&snapshot[it]));
+    let [latency, on_cpu, runnable, blocked] =
+        ["latency_ns", "on_cpu_ns", "runnable_ns", "blocked_ns"].map(|it| number(&snapshot[it]));
     assert!((200_000_000..=recording.output.figures("slow")[0]).contains(&latency), "{recording:#?}");
     assert!(on_cpu >= 190_000_000 && on_cpu + runnable + blocked == latency, "{snapshot}");
     assert!(snapshot["coverage"] == 1.0 && snapshot["gaps"] == 0, "{snapshot}");
@@ -80,7 +81,8 @@ fn perfetto_finds_the_call_with_its_duration_and_nesting() {
     let ptagent = Ptagent::software();
     let recording = ptagent.record(TRIGGER, &[&workload("stall"), "computes"]);
     let snapshot = recording.expect_slow(1, 50.0);
-    let query = "select call.dur as latency, (select sum(dur) from descendant_slice(call.id) where name = 'crunch') as inside
+    let query =
+        "select call.dur as latency, (select sum(dur) from descendant_slice(call.id) where name = 'crunch') as inside
                  from slice call where name = 'func' order by dur desc limit 1";
     let rows = sql(&ptagent.path(snapshot["trace"].as_str().unwrap()), query);
     assert_eq!(rows[0]["latency"], snapshot["latency_ns"]);

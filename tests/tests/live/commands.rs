@@ -7,7 +7,10 @@ pub const TESTS: &[Test] = tests![doctor_tries_everything, list_gives_sites_that
 fn doctor_tries_everything() {
     let target = Running::held(&[&workload("stall"), "usual"]);
     let text = Ptagent::software().run(&["doctor", "-p", &target.pid()]).expect_status(0).text();
-    assert!(["every program loads", "a probe costs", "Intel PT", "stall: 1 thread"].iter().all(|it| text.contains(it)), "{text}");
+    assert!(
+        ["every program loads", "a probe costs", "Intel PT", "stall: 1 thread"].iter().all(|it| text.contains(it)),
+        "{text}"
+    );
     let text = Ptagent::software().under(&["setpriv", "--bounding-set=-all"]).run(&["doctor"]).expect_status(3).text();
     assert!(text.contains("MISSING privileges") && text.contains("sudo"), "{text}");
 }

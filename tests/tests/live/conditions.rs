@@ -58,7 +58,8 @@ fn threads_are_chosen_by_name_id_and_cpu() {
     let mut target = Running::held(&[&workload("values"), "threads"]);
     let trigger = format!(r#"status:cpu==0 && (comm~"net-*" || tid=={})"#, target.pid());
     let ptagent = Ptagent::software();
-    let mut agent = ptagent.arm(&["--count=0", "--cooldown=0s", "-t", &trigger, "-t", "status:cpu>0", "-p", &target.pid()]);
+    let mut agent =
+        ptagent.arm(&["--count=0", "--cooldown=0s", "-t", &trigger, "-t", "status:cpu>0", "-p", &target.pid()]);
     target.go();
     let recording = Recording::of(&mut agent);
     recording.expect_hits(2);
@@ -68,7 +69,9 @@ fn threads_are_chosen_by_name_id_and_cpu() {
 fn usdt_arguments_of_every_form() {
     let recording = record("usdt:app:forms:arg0==42 && arg1<0 && arg2>127 && arg3<0", "usdt", "forms");
     assert_eq!(recording.expect_hits(1)["values"], json!({"arg0": "42", "arg1": "-5", "arg2": "200", "arg3": "-9"}));
-    Ptagent::software().run(&["-t", "usdt:app:forms:arg4>0", "--", &workload("usdt"), "forms"]).expect_error(2, &["xmm0"]);
+    Ptagent::software()
+        .run(&["-t", "usdt:app:forms:arg4>0", "--", &workload("usdt"), "forms"])
+        .expect_error(2, &["xmm0"]);
 }
 
 fn a_span_between_functions_pairs_on_the_thread() {

@@ -59,7 +59,10 @@ fn percentile_on_a_trait_method() {
 fn stuck_go_method() {
     let recording = record("main.(*Server).ServeHTTP:stuck>1s", "server", "serves");
     let snapshot = recording.expect_slow(1, 1000.0);
-    assert!(snapshot["running"] == true && (1_000_000_000..3_000_000_000).contains(&number(&snapshot["latency_ns"])), "{snapshot}");
+    assert!(
+        snapshot["running"] == true && (1_000_000_000..3_000_000_000).contains(&number(&snapshot["latency_ns"])),
+        "{snapshot}"
+    );
 }
 
 fn source_line_and_address() {

@@ -43,7 +43,11 @@ fn a_symbol_with_no_size() {
 fn every_layout_of_a_program() {
     for program in ["stall-nopie", "stall-static", "stall-lld", "stall-endbr"] {
         let recording = record("func:latency>50ms", program, "sleeps");
-        assert_eq!(words(&recording.expect_slow(1, 50.0)["hot_path"])[..3], ["func", "serve", "wait_for_reply"], "{program}");
+        assert_eq!(
+            words(&recording.expect_slow(1, 50.0)["hot_path"])[..3],
+            ["func", "serve", "wait_for_reply"],
+            "{program}"
+        );
         assert_eq!(recording.count("calls"), 22, "{program}");
     }
 }
@@ -72,7 +76,8 @@ fn a_debug_file_that_only_the_target_can_see() {
     ptagent.run(&[&trigger[..], &["--", "./stall", "sleeps"]].concat()).expect_error(2, &["func"]);
 
     let script = r#"cd "$0" && mount --bind right .debug && exec ./stall sleeps"#;
-    let recording = ptagent.attach(&trigger, &["unshare", "--mount", "sh", "-c", script, ptagent.directory.path().to_str().unwrap()]);
+    let recording = ptagent
+        .attach(&trigger, &["unshare", "--mount", "sh", "-c", script, ptagent.directory.path().to_str().unwrap()]);
     let path = recording.expect_slow(1, 50.0)["path"].as_str().unwrap();
     assert!(ptagent.run(&["report", path]).text().contains("stall.c:"));
 }

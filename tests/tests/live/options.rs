@@ -64,7 +64,10 @@ fn a_storm_of_hits_is_suppressed_in_the_kernel() {
     let arguments = ["-t", "func", "--count=0", "--warmup=300ms", "--cooldown=1h", "--", &workload("stall"), "hot"];
     let recording = Recording::of(&mut ptagent.arm(&arguments));
     let calls = recording.output.figures("calls")[0];
-    assert_eq!([recording.count("hits"), recording.count("suppressed"), recording.count("snapshots")], [calls, calls - 1, 1]);
+    assert_eq!(
+        [recording.count("hits"), recording.count("suppressed"), recording.count("snapshots")],
+        [calls, calls - 1, 1]
+    );
     assert!(has_function(&ptagent.report(&recording.snapshots[0]), "func"));
 }
 
@@ -79,7 +82,10 @@ fn keep_worst_keeps_the_slowest() {
     let recording = Recording::of(&mut ptagent.arm(&arguments));
     let kept = recording.snapshots.iter().filter(|it| ptagent.path(it["path"].as_str().unwrap()).exists());
     let kept = Vec::from_iter(kept.map(|it| number(&it["latency_ns"])));
-    assert!(kept.len() == 2 && kept[0] >= 900_000_000 && kept[1] >= 600_000_000 && recording.count("hits") == 5, "{recording:#?}");
+    assert!(
+        kept.len() == 2 && kept[0] >= 900_000_000 && kept[1] >= 600_000_000 && recording.count("hits") == 5,
+        "{recording:#?}"
+    );
 }
 
 fn after_records_what_follows() {
@@ -101,7 +107,10 @@ fn a_hot_function_is_timed_lazily() {
     let recording = Ptagent::software().record(&["-t", "func:latency>150ms && arg1>0"], &[&workload("stall"), "hot"]);
     assert!(recording.output.errors.contains("timing func lazily"), "{recording:#?}");
     let snapshot = recording.expect_hits(1);
-    assert!((200_000_000..=recording.output.figures("slow")[0]).contains(&number(&snapshot["latency_ns"])), "{snapshot}");
+    assert!(
+        (200_000_000..=recording.output.figures("slow")[0]).contains(&number(&snapshot["latency_ns"])),
+        "{snapshot}"
+    );
     assert_eq!(recording.count("calls"), recording.output.figures("calls")[0]);
     assert!(recording.summary["slowest_ns"].is_null());
 }

@@ -56,7 +56,9 @@ fn another_process_of_the_same_program_never_fires() {
 /// Runs ptagent as the first process of a new PID namespace, once `script` has started a held workload there, which
 /// goes on when the test does.
 fn in_namespace(script: &str, arguments: &[&str]) -> Recording {
-    let script = format!(r#"exec 3<&0; mkfifo ready; (export HOLD=1; {script}) <&3 >ready & exec 4<ready; read -r _ <&4; exec "$@""#);
+    let script = format!(
+        r#"exec 3<&0; mkfifo ready; (export HOLD=1; {script}) <&3 >ready & exec 4<ready; read -r _ <&4; exec "$@""#
+    );
     let ptagent = Ptagent::software().under(&["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", &script, "sh"]);
     let mut agent = ptagent.arm(arguments);
     agent.go();

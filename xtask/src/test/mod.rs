@@ -5,6 +5,7 @@ mod tally;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::{env, thread};
 
 use anyhow::{Context, Result};
@@ -20,11 +21,16 @@ use crate::workspace::{Workspace, artifacts};
 /// The test binaries of `ptagent-tests` that run on the host.
 const ON_HOST: &[&str] = &["offline", "live"];
 
-/// Those that run in the virtual machine, booted once for each kernel.
+/// Those that run in the virtual machine, booted once for each kernel. The longest come first.
 const IN_VM: &[VmSuite] = &[
-    VmSuite { binary: "pt", kernels: &[Kernel::V6_1, Kernel::V6_12, Kernel::V7_3], truth: true, vpt: None },
     VmSuite { binary: "live", kernels: &[Kernel::V6_1, Kernel::V6_12], truth: false, vpt: None },
+    VmSuite { binary: "pt", kernels: &[Kernel::V7_3, Kernel::V6_12, Kernel::V6_1], truth: true, vpt: None },
+    VmSuite { binary: "pt", kernels: &[Kernel::V6_12], truth: true, vpt: Some("keep_returns=on,psb_on_enable=on") },
+    VmSuite { binary: "pt", kernels: &[Kernel::V6_12], truth: true, vpt: Some("ovf_every=20000") },
 ];
+
+/// In seconds.
+const BOOT_TIMEOUT: u32 = 1200;
 
 struct VmSuite {
     binary: &'static str,
@@ -82,18 +88,43 @@ fn run_suites(workspace: &Workspace, args: &Args, tally: &mut Tally) -> Result<(
     if args.host_only {
         return Ok(());
     }
+    let mut boots = Vec::new();
     for &VmSuite { binary, kernels, truth, vpt } in IN_VM {
         for &kernel in kernels.iter().filter(|kernel| args.kernel.contains(kernel)) {
-            let machine = Machine { kernel, truth, vpt: vpt.map(String::from), ..Machine::DEFAULT };
-            let environment = vec![variable("TEST_PTAGENT", &ptagent), variable("TEST_VM", "1")];
+            let machine =
+                Machine { kernel, truth, vpt: vpt.map(String::from), timeout: BOOT_TIMEOUT, ..Machine::DEFAULT };
+            let environment = [
+                ("TEST_PTAGENT", ptagent.as_os_str()),
+                ("TEST_VM", "1".as_ref()),
+                ("TEST_VPT", vpt.unwrap_or("").as_ref()),
+            ];
+            let environment = environment.map(|(name, value)| variable(name, value)).into();
             let options = vpt.map(|options| format!(" with {options}")).unwrap_or_default();
-            tally.run(&format!("{binary} on Linux {}{options}", kernel.version()), |output| {
-                let job = Job { command: command(binary)?, directory: workspace.root.clone(), environment };
-                machine.run(workspace, &job, output)
-            });
+            let job = Job { command: command(binary)?, directory: workspace.root.clone(), environment };
+            boots.push((format!("{binary} on Linux {}{options}", kernel.version()), machine, job));
         }
     }
+    run_boots(workspace, boots, tally);
     Ok(())
+}
+
+/// A guest keeps about one CPU busy, so one runs for each. Their output is shown as each ends.
+fn run_boots(workspace: &Workspace, boots: Vec<(String, Machine, Job)>, tally: &mut Tally) {
+    let (boots, tally) = (Mutex::new(boots.into_iter()), Mutex::new(tally));
+    let next = || boots.lock().expect("no holder panics").next();
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let Some((name, machine, job)) = next() {
+                    let mut printed = Vec::new();
+                    let status = machine.run(workspace, &job, &mut printed);
+                    tally.lock().expect("no holder panics").run(&name, |output| {
+                        output.write_all(&printed).map_or_else(|error| Err(error.into()), |()| status)
+                    });
+                }
+            });
+        }
+    });
 }
 
 /// Runs `command`, copying its standard output to `output`, and returns its exit status.

@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::BlobId;
 
+/// The process that stands for the kernel.
+pub const KERNEL_PID: u32 = u32::MAX;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     /// The program that recorded this, and its version.
@@ -152,7 +155,7 @@ pub enum ModuleKind {
     /// The kernel's page for stepping over probed instructions, or its trampolines.
     Uprobes,
     /// The running kernel: an ELF core file of its code, with its kallsyms in place of a debug file. Its mappings belong
-    /// to a process with the pid `u32::MAX`.
+    /// to a process with the pid [`KERNEL_PID`].
     Kernel,
 }
 
@@ -169,6 +172,9 @@ pub struct Pt {
     pub buffers: Vec<PtBuffer>,
     /// Stretches in which tracing was stopped, for an earlier snapshot for one.
     pub pauses: Vec<Range<u64>>,
+    /// The hit itself stopped its thread's trace, ahead of the agent's ioctl.
+    #[serde(default)]
+    pub frozen_in_kernel: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

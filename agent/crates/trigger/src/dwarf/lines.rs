@@ -13,6 +13,8 @@ pub(crate) struct Statement {
     pub line: u64,
     pub address: u64,
     column: ColumnType,
+    /// The compiler recommends stopping here. It may mark no such place for a line that has code.
+    is_marked: bool,
 }
 
 impl<'a> Dwarf<'a> {
@@ -39,10 +41,13 @@ impl<'a> Dwarf<'a> {
                 let is_discarded = *discarded.get_or_insert(row.address() <= 1);
                 if row.end_sequence() {
                     discarded = None;
-                } else if let Some(line) =
-                    row.line().filter(|_| row.is_stmt() && !is_discarded && files.contains(&row.file_index()))
-                {
-                    statements.push(Statement { line: line.get(), address: row.address(), column: row.column() });
+                } else if let Some(line) = row.line().filter(|_| !is_discarded && files.contains(&row.file_index())) {
+                    statements.push(Statement {
+                        line: line.get(),
+                        address: row.address(),
+                        column: row.column(),
+                        is_marked: row.is_stmt(),
+                    });
                 }
             }
         }
@@ -53,11 +58,13 @@ impl<'a> Dwarf<'a> {
     pub fn line_addresses(&self, file: &str, line: u64) -> BTreeSet<u64> {
         let mut statements = self.statements(file);
         statements.retain(|statement| statement.line == line);
-        statements.sort_by_key(|statement| statement.address);
+        statements.sort_by_key(|statement| (!statement.is_marked, statement.address));
         let mut first_columns = FxHashMap::default();
         let firsts = statements.into_iter().filter(|statement| {
             let scope = self.functions_at(statement.address).map(|(_, innermost)| innermost.id());
-            *first_columns.entry(scope).or_insert(statement.column) == statement.column
+            let is_first = !first_columns.contains_key(&scope);
+            let first_column = *first_columns.entry(scope).or_insert(statement.column);
+            is_first || statement.is_marked && first_column == statement.column
         });
         firsts.map(|statement| statement.address).collect()
     }

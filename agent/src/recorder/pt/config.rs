@@ -20,12 +20,13 @@ pub enum Resolution {
     High,
 }
 
+pub fn is_present() -> bool {
+    Path::new(DEVICE).exists()
+}
+
 /// The files of the driver's `caps` directory.
 pub fn capabilities() -> Result<BTreeMap<String, u64>> {
-    ensure!(
-        Path::new(DEVICE).exists(),
-        "this machine has no Intel PT, which takes an Intel CPU and, as a rule, bare metal"
-    );
+    ensure!(is_present(), "this machine has no Intel PT, which takes an Intel CPU and, as a rule, bare metal");
     let read = |entry: std::fs::DirEntry| {
         let value = u64::from_str_radix(std::fs::read_to_string(entry.path()).ok()?.trim(), 16).ok()?;
         Some((entry.file_name().into_string().ok()?, value))
@@ -38,7 +39,7 @@ fn nearest(supported: u64, wanted: u64) -> u64 {
     (0..16).filter(|value| supported >> value & 1 != 0).min_by_key(|&value| wanted.abs_diff(value)).unwrap_or(0)
 }
 
-pub fn event(resolution: Resolution) -> Result<Dynamic> {
+pub fn event(resolution: Resolution, kernel: bool) -> Result<Dynamic> {
     let capabilities = capabilities()?;
     let has = |name: &str| capabilities.get(name).copied().unwrap_or(0);
     ensure!(has("mtc") != 0, "this CPU's Intel PT is too old to date calls; it has no MTC packets");
@@ -52,10 +53,12 @@ pub fn event(resolution: Resolution) -> Result<Dynamic> {
     if has("psb_cyc") != 0 {
         fields.push(("psb_period", nearest(has("psb_periods"), 1)));
         if let Some(threshold) = cycle_threshold {
-            // A compressed return has no packet of its own that a cycle count could date.
-            fields.extend([("cyc", 1), ("cyc_thresh", nearest(has("cycle_thresholds"), threshold)), ("noretcomp", 1)]);
+            fields.extend([("cyc", 1), ("cyc_thresh", nearest(has("cycle_thresholds"), threshold))]);
         }
     }
+    // A compressed return has no packet that a cycle count could date, and cannot be followed after a gap, which the
+    // kernel's patching of itself can cause.
+    fields.push(("noretcomp", (cycle_threshold.is_some() || kernel).into()));
     let mut event = Dynamic::builder("intel_pt")?;
     let all = Vec::from_iter(event.fields().map(|(name, _)| name.to_owned()));
     for name in all {

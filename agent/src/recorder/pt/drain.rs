@@ -1,0 +1,218 @@
+//! Saves a ring's trace before it is overwritten, without stopping it.
+//!
+//! The ring's head is published only when tracing stops, but the writer can be followed all the same: the ring is
+//! taken in eighths, and once a sample of one has changed, the one before it is complete.
+
+use std::collections::VecDeque;
+
+use ptagent_common::flight::PAGE_BYTES;
+
+use crate::sys::perf::AuxRing;
+
+const PARTS: usize = 8;
+/// A sample this long has a PSB in it, whose time stamp differs from lap to lap.
+const SAMPLE_BYTES: usize = 8192;
+
+/// An overwrite ring that may be being written.
+pub trait Source {
+    fn size(&self) -> usize;
+    fn read(&self, offset: usize, len: usize) -> Vec<u8>;
+    /// Only valid while the writer is stopped.
+    fn head(&self) -> usize;
+
+    /// With the writer stopped: what the ring holds, oldest byte first, and whether older bytes were overwritten.
+    fn contents(&self) -> (Vec<u8>, bool) {
+        let (size, head) = (self.size(), self.head());
+        // The kernel does not report a wrap, but the pages start as zeros and no trace has a page of padding.
+        let last_page = head.max(size - PAGE_BYTES);
+        match self.read(last_page, size - last_page).iter().any(|&byte| byte != 0) {
+            true => ([self.read(head, size - head), self.read(0, head)].concat(), true),
+            false => (self.read(0, head), false),
+        }
+    }
+}
+
+impl Source for AuxRing {
+    fn size(&self) -> usize {
+        self.data().len()
+    }
+
+    fn read(&self, offset: usize, len: usize) -> Vec<u8> {
+        self.data().copy(offset, len)
+    }
+
+    fn head(&self) -> usize {
+        self.head()
+    }
+}
+
+pub struct Drain {
+    part_bytes: usize,
+    /// Of each part, as it was when last complete.
+    samples: [Vec<u8>; PARTS],
+    /// The part to save next, once the writer has been found. It counts on from lap to lap.
+    next: Option<usize>,
+    saved: VecDeque<Vec<u8>>,
+    /// The first saved byte is the first that was ever written.
+    from_start: bool,
+}
+
+impl Drain {
+    pub fn new(ring: &impl Source) -> Self {
+        let mut drain = Self {
+            part_bytes: ring.size() / PARTS,
+            samples: Default::default(),
+            next: None,
+            saved: VecDeque::new(),
+            from_start: false,
+        };
+        drain.samples = std::array::from_fn(|part| drain.sample(ring, part));
+        drain
+    }
+
+    /// It lies well into the part, since the unit's writes can land a little out of order.
+    fn sample_range(&self) -> std::ops::Range<usize> {
+        let len = SAMPLE_BYTES.min(self.part_bytes / 2);
+        len / 2..len / 2 + len
+    }
+
+    fn sample(&self, ring: &impl Source, part: usize) -> Vec<u8> {
+        let range = self.sample_range();
+        ring.read(part % PARTS * self.part_bytes + range.start, range.len())
+    }
+
+    fn has_changed(&self, ring: &impl Source, part: usize) -> bool {
+        self.sample(ring, part) != self.samples[part % PARTS]
+    }
+
+    /// Fails if the writer has come round to the part before it meanwhile.
+    fn save(&mut self, ring: &impl Source, part: usize) -> Option<()> {
+        let bytes = ring.read(part % PARTS * self.part_bytes, self.part_bytes);
+        if self.has_changed(ring, part + PARTS - 1) {
+            return None;
+        }
+        self.samples[part % PARTS] = bytes[self.sample_range()].to_vec();
+        self.next = Some(part + 1);
+        if self.saved.is_empty() && bytes.iter().all(|&byte| byte == 0) {
+            self.from_start = true;
+        } else {
+            self.saved.push_back(bytes);
+        }
+        Some(())
+    }
+
+    fn catch_up(&mut self, ring: &impl Source) -> Option<()> {
+        if self.next.is_none() {
+            let changed: [bool; PARTS] = std::array::from_fn(|part| self.has_changed(ring, part));
+            if !changed.contains(&true) {
+                return Some(());
+            }
+            let writer = (0..PARTS).find(|&part| changed[part] && !changed[(part + 1) % PARTS])?;
+            (writer + 2..writer + PARTS).try_for_each(|part| self.save(ring, part))?;
+        }
+        for part in self.next?..self.next? + PARTS {
+            if !self.has_changed(ring, part + 1) {
+                return Some(());
+            }
+            self.save(ring, part)?;
+        }
+        None
+    }
+
+    /// Saves the parts that are complete. If the writer has got away, all that was saved is given up: what is kept
+    /// never has a hole in it.
+    pub fn poll(&mut self, ring: &impl Source) {
+        if self.catch_up(ring).is_none() {
+            *self = Self::new(ring);
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.saved.len() * self.part_bytes
+    }
+
+    pub fn drop_oldest(&mut self) {
+        self.saved.pop_front();
+        self.from_start = false;
+    }
+
+    /// With the writer stopped: the trace up to the head, and whether older trace was lost. There is none unless that
+    /// is more than the ring itself holds.
+    pub fn whole(&mut self, ring: &impl Source) -> Option<(Vec<u8>, bool)> {
+        self.poll(ring);
+        let (size, start) = (ring.size(), self.next? % PARTS * self.part_bytes);
+        let rest = (ring.head() + size - start) % size;
+        if self.bytes() + rest <= size || rest >= 2 * self.part_bytes {
+            return None;
+        }
+        let before_end = rest.min(size - start);
+        let tail = [ring.read(start, before_end), ring.read(0, rest - before_end)];
+        Some((Vec::from_iter(self.saved.iter().chain(&tail).map(Vec::as_slice)).concat(), !self.from_start))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const SIZE: usize = 4096;
+
+    /// Keeps all that was written, to compare with.
+    struct Ring(Vec<u8>);
+
+    impl Ring {
+        fn write(&mut self, len: usize) {
+            let at = self.0.len();
+            self.0.extend((at..at + len).map(|at| (at.wrapping_mul(at / 7 + 13) % 251) as u8 + 1));
+        }
+    }
+
+    impl Source for Ring {
+        fn size(&self) -> usize {
+            SIZE
+        }
+
+        fn read(&self, offset: usize, len: usize) -> Vec<u8> {
+            (offset..offset + len)
+                .map(|at| self.0.iter().skip(at).step_by(SIZE).next_back().copied().unwrap_or(0))
+                .collect()
+        }
+
+        fn head(&self) -> usize {
+            self.0.len() % SIZE
+        }
+    }
+
+    fn drained(before: usize, steps: &[usize]) -> (Vec<u8>, Option<(Vec<u8>, bool)>) {
+        let mut ring = Ring(Vec::new());
+        ring.write(before);
+        let mut drain = Drain::new(&ring);
+        for &step in steps {
+            ring.write(step);
+            drain.poll(&ring);
+        }
+        let whole = drain.whole(&ring);
+        (ring.0, whole)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_writer_that_is_kept_up_with_loses_nothing(before in 0..3 * SIZE, steps in prop::collection::vec(200..SIZE / 2, 30..40)) {
+            let (written, whole) = drained(before, &steps);
+            let (trace, wrapped) = whole.unwrap();
+            prop_assert!(written.ends_with(&trace) && trace.len() >= written.len() - before);
+            prop_assert!(wrapped || trace == written);
+        }
+
+        #[test]
+        fn a_writer_that_gets_away_leaves_no_hole(before in 0..3 * SIZE, steps in prop::collection::vec(0..SIZE * 5 / 4, 1..30)) {
+            let (written, whole) = drained(before, &steps);
+            prop_assert!(whole.is_none_or(|(trace, wrapped)| written.ends_with(&trace) && (wrapped || trace == written)));
+        }
+    }
+}

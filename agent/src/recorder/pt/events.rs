@@ -1,0 +1,148 @@
+//! Opens the perf events that trace a process.
+//!
+//! Every thread that exists gets an event on every CPU, which later threads and children inherit. A CPU-wide event
+//! would be simpler, but would trace other processes too.
+//!
+//! Where the kernel has `aux_pause`, each event has a companion that halts it: a tracepoint that the eBPF program sets
+//! off by printing [`HALT_MESSAGE`] on a hit. Unlike a uprobe event, that can be inherited, serves every kind of site,
+//! and leaves each call judged once.
+
+use std::collections::BTreeSet;
+use std::ffi::CString;
+use std::io;
+
+use anyhow::{Result, anyhow, bail};
+use perf_event::events::{Dynamic, Tracepoint};
+use perf_event::{Builder, Counter};
+use ptagent_common::control::HALT_MESSAGE;
+use ptagent_snapshot::Pt;
+
+use super::{PtOptions, config, filter};
+use crate::sys::perf::{AuxRing, set_filter};
+use crate::target::process::thread_ids;
+
+const AUX_PAUSE: u32 = 1 << 1;
+
+pub struct Event {
+    pub tid: u32,
+    pub cpu: u32,
+    _halter: Option<Counter>,
+    pub trace: Counter,
+}
+
+pub struct Events {
+    event: Dynamic,
+    options: PtOptions,
+    /// The tracepoint's id, for as long as halting seems possible.
+    halt_by: Option<u64>,
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    match error.raw_os_error() {
+        Some(libc::EBUSY) => {
+            anyhow!("another program, such as perf or ptagent, is using Intel PT; stop it, or use --recorder software")
+        }
+        Some(libc::EMFILE) => anyhow!("it takes descriptors for each thread on each CPU; raise `ulimit -n`"),
+        _ => anyhow!("the kernel refused the intel_pt event: {error}; `ptagent doctor` says what this host lacks"),
+    }
+}
+
+fn halting_tracepoint() -> Option<u64> {
+    let id = |tracefs| {
+        std::fs::read_to_string(format!("{tracefs}/events/bpf_trace/bpf_trace_printk/id")).ok()?.trim().parse().ok()
+    };
+    ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"].into_iter().find_map(id)
+}
+
+impl Events {
+    pub fn new(options: PtOptions) -> Result<Self> {
+        let event = config::event(options.resolution, options.kernel)?;
+        filter::check_count(&options.filters)?;
+        Ok(Self { event, halt_by: halting_tracepoint().filter(|_| options.halt), options })
+    }
+
+    pub fn describe(&self) -> Result<Pt> {
+        config::describe(self.event)
+    }
+
+    pub fn can_halt(&self) -> bool {
+        self.halt_by.is_some()
+    }
+
+    pub fn traces_kernel(&self) -> bool {
+        self.options.kernel
+    }
+
+    /// Thread zero is the caller.
+    fn trace(&self, tid: u32, cpu: u32) -> io::Result<Counter> {
+        let mut builder = Builder::new(self.event);
+        builder
+            .exclude_kernel(!self.options.kernel)
+            .observe_pid(tid as i32)
+            .one_cpu(cpu as usize)
+            .inherit(tid != 0)
+            .build()
+    }
+
+    fn halter(&self, trace: &mut Counter, tid: u32, cpu: u32) -> io::Result<Option<Counter>> {
+        let Some(id) = self.halt_by else { return Ok(None) };
+        let mut builder = Builder::new(Tracepoint::with_id(id));
+        builder
+            .include_kernel()
+            .sample_period(1)
+            .enabled(true)
+            .observe_pid(tid as i32)
+            .one_cpu(cpu as usize)
+            .inherit(tid != 0);
+        // The field is `aux_action` in newer headers.
+        builder.attrs_mut().__reserved_3 = AUX_PAUSE;
+        let halter = builder.build_with_group(trace)?;
+        set_filter(&halter, &CString::new(format!("buf == {HALT_MESSAGE:?}"))?)?;
+        Ok(Some(halter))
+    }
+
+    pub fn owner(&self, cpu: u32) -> Result<Counter> {
+        self.trace(0, cpu).map_err(explain)
+    }
+
+    /// Finds out whether this kernel can halt a trace.
+    pub fn try_halter(&mut self, owner: &mut Counter, cpu: u32) -> Option<Counter> {
+        let halter = self.halter(owner, 0, cpu).unwrap_or(None);
+        self.halt_by = self.halt_by.filter(|_| halter.is_some());
+        halter
+    }
+
+    fn open_one(&self, tid: u32, cpu: u32, ring: &AuxRing) -> io::Result<Event> {
+        let mut trace = self.trace(tid, cpu)?;
+        ring.take_output_of(&trace)?;
+        if !self.options.filters.is_empty() {
+            set_filter(&trace, &filter::describe(&self.options.filters)?)?;
+        }
+        let halter = self.halter(&mut trace, tid, cpu)?;
+        trace.enable()?;
+        Ok(Event { tid, cpu, _halter: halter, trace })
+    }
+
+    /// `may_inherit` says that the process may be traced already, through its parent.
+    pub fn open(&self, pid: u32, rings: &[(u32, &AuxRing)], mut may_inherit: bool) -> Result<Vec<Event>> {
+        let (mut events, mut seen) = (Vec::new(), BTreeSet::new());
+        // A thread may start meanwhile from one that has no event yet, so the list is read until it brings no news.
+        loop {
+            let before = events.len();
+            for tid in thread_ids(pid).unwrap_or_default().into_iter().filter(|&tid| seen.insert(tid)) {
+                for &(cpu, ring) in rings {
+                    match self.open_one(tid, cpu, ring) {
+                        Ok(event) => events.push(event),
+                        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => break,
+                        Err(error) if error.raw_os_error() == Some(libc::EBUSY) && may_inherit => {}
+                        Err(error) => bail!(explain(error)),
+                    }
+                }
+            }
+            if events.len() == before {
+                return Ok(events);
+            }
+            may_inherit = true;
+        }
+    }
+}

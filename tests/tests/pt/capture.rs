@@ -1,0 +1,160 @@
+//! What is recorded, and when the recording stops.
+
+use ptagent_snapshot::Snapshot;
+use ptagent_tests::{Ptagent, Recording, Running, Signal, Test, number, redis, tests, words, workload};
+use serde_json::Value;
+
+use crate::truth::{Kind, Truth};
+
+pub const EVERY_KERNEL: &[Test] = tests![
+    a_slow_call_equals_the_truth,
+    a_stepped_probe_leaves_no_gap,
+    each_of_two_snapshots_is_whole,
+    a_thread_that_starts_later_is_traced,
+];
+pub const TESTS: &[Test] = tests![
+    a_slow_redis_command,
+    the_trace_ends_at_the_hit_however_late_the_agent,
+    a_call_ten_times_the_ring_is_recorded_from_its_start,
+    full_keeps_the_whole_run,
+    a_filter_leaves_only_its_function,
+    generated_code_is_decoded,
+    a_second_user_of_pt_is_explained,
+    a_low_locked_memory_limit_is_explained,
+];
+
+const TRIGGER: [&str; 2] = ["--trigger", "func:latency>500ms"];
+
+pub fn calls_of(report: &Value, function: &str) -> u64 {
+    let functions = report["functions"].as_array().unwrap().iter();
+    functions.filter(|it| it["name"] == function).map(|it| number(&it["calls"])).sum()
+}
+
+#[track_caller]
+fn assert_whole(snapshot: &Value) {
+    assert!(snapshot["recorder"] == "pt" && snapshot["gaps"] == 0 && snapshot["coverage"] == 1.0, "{snapshot}");
+}
+
+fn file(ptagent: &Ptagent, snapshot: &Value) -> std::path::PathBuf {
+    ptagent.path(snapshot["path"].as_str().unwrap())
+}
+
+fn a_slow_call_equals_the_truth() {
+    let (ptagent, truth) = (Ptagent::with("auto"), Truth::from_now());
+    let recording = ptagent.record(&[&TRIGGER[..], &["--timing=exact"]].concat(), &[&workload("traced"), "slow"]);
+    let snapshot = recording.expect_hits(1);
+    assert_whole(snapshot);
+    assert!(words(&snapshot["hot_path"]).iter().any(|name| name.contains("nanosleep")), "{snapshot}");
+    assert!(number(&snapshot["blocked_ns"]) >= 590_000_000, "{snapshot}");
+    truth.check_snapshot(&ptagent, &file(&ptagent, snapshot));
+    let report = ptagent.report(snapshot);
+    // fib(5) is 15 calls, and fib(12) is 465.
+    assert_eq!(["func", "on_signal", "fib"].map(|name| calls_of(&report, name)), [12, 2, 12 * 15 + 4 * 465]);
+}
+
+/// Reading `ret` puts the probe on the `ret` itself, and a tail call puts one on the caller.
+fn a_stepped_probe_leaves_no_gap() {
+    let (ptagent, truth) = (Ptagent::with("pt"), Truth::from_now());
+    let options = ["-t", "func:latency>500ms && ret>0", "-t", "by_pointer:latency>1h", "--timing=exact"];
+    let recording = ptagent.attach(&options, &[&workload("traced"), "slow"]);
+    assert_whole(recording.expect_hits(1));
+    truth.check_snapshot(&ptagent, &file(&ptagent, &recording.snapshots[0]));
+}
+
+fn each_of_two_snapshots_is_whole() {
+    let ptagent = Ptagent::with("pt");
+    let recording = ptagent.attach(&TRIGGER, &[&workload("traced"), "twice"]);
+    recording.expect_hits(2);
+    recording.snapshots.iter().for_each(assert_whole);
+    assert_eq!(calls_of(&ptagent.report(&recording.snapshots[1]), "fib"), 13 * 15 + 9 * 465);
+}
+
+fn a_thread_that_starts_later_is_traced() {
+    let recording = Ptagent::with("pt").attach(&["-t", "func:latency>190ms"], &[&workload("stall"), "in_thread"]);
+    let snapshot = recording.expect_slow(1, 190.0);
+    assert_whole(snapshot);
+    assert!(
+        snapshot["tid"] != snapshot["pid"] && words(&snapshot["hot_path"])[..3] == ["func", "serve", "wait_for_reply"],
+        "{snapshot}"
+    );
+}
+
+fn a_slow_redis_command() {
+    let snapshot = redis::catch_slow_command(&Ptagent::with("pt"));
+    assert_whole(&snapshot);
+    assert!(words(&snapshot["hot_path"]).iter().any(|name| name.starts_with("sortCommand")), "{snapshot}");
+}
+
+/// The agent is stopped from before the hit until the target has ended.
+fn the_trace_ends_at_the_hit_however_late_the_agent() {
+    let mut target = Running::held(&["taskset", "1", &workload("traced"), "busy_afterwards"]);
+    let (ptagent, truth) = (Ptagent::with("pt"), Truth::from_now());
+    let mut agent = ptagent.arm(&[&TRIGGER[..], &["--timing=exact", "--buffer=256KiB", "-p", &target.pid()]].concat());
+    agent.signal(Signal::STOP);
+    target.go();
+    target.finish().expect_status(0);
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    agent.signal(Signal::CONT);
+    let recording = Recording::of(&mut agent);
+    let snapshot = recording.expect_hits(1);
+    assert_whole(snapshot);
+    assert!(snapshot["frozen_by"] == "kernel" && number(&snapshot["freeze_ns"]) > 100_000_000, "{snapshot}");
+    let branches = truth.check_snapshot(&ptagent, &file(&ptagent, snapshot));
+    assert!(branches.iter().all(|branch| branch.time <= number(&snapshot["time_ns"])));
+    assert_eq!(calls_of(&ptagent.report(snapshot), "afterwards"), 0);
+}
+
+fn trace_bytes(ptagent: &Ptagent, snapshot: &Value) -> usize {
+    let snapshot = Snapshot::open(&file(ptagent, snapshot)).unwrap();
+    snapshot.manifest.pt.iter().flat_map(|pt| &pt.buffers).map(|it| snapshot.blobs.bytes(it.trace).unwrap().len()).sum()
+}
+
+fn a_call_ten_times_the_ring_is_recorded_from_its_start() {
+    let ptagent = Ptagent::with("pt");
+    let recording = ptagent.attach(&[&TRIGGER[..], &["--buffer=256KiB"]].concat(), &[&workload("traced"), "lengthy"]);
+    let snapshot = recording.expect_hits(1);
+    assert!(trace_bytes(&ptagent, snapshot) > 10 * (256 << 10));
+    assert_whole(snapshot);
+    assert!(calls_of(&ptagent.report(snapshot), "fib") >= 600 * 465);
+}
+
+fn full_keeps_the_whole_run() {
+    let ptagent = Ptagent::with("pt");
+    let recording = ptagent.record(&["--full", "--buffer=256KiB"], &[&workload("traced"), "busy_afterwards"]);
+    assert!(trace_bytes(&ptagent, &recording.snapshots[0]) > 4 * (256 << 10));
+    let report = ptagent.report(&recording.snapshots[0]);
+    assert_eq!(["main", "fib"].map(|name| calls_of(&report, name)), [1, 12 * 15 + 604 * 465]);
+}
+
+fn a_filter_leaves_only_its_function() {
+    let ptagent = Ptagent::with("pt");
+    let recording = ptagent.record(&["--filter=fib"], &[&workload("traced"), "slow"]);
+    let branches = crate::truth::decode(&ptagent, &file(&ptagent, &recording.snapshots[0]), &[]);
+    // Each outermost call comes from outside the filter.
+    let calls = Vec::from_iter(branches.iter().filter(|branch| branch.kind == Kind::Call));
+    assert_eq!(calls.len(), 12 * 14 + 4 * 464);
+    assert!(calls.iter().all(|call| call.to == calls[0].to) && branches.iter().all(|branch| branch.kind != Kind::Gap));
+}
+
+fn generated_code_is_decoded() {
+    let (ptagent, truth) = (Ptagent::with("pt"), Truth::from_now());
+    let mut agent = ptagent.arm(&["-t", "prepare", "--", &workload("traced"), "generated"]);
+    agent.wait_for("snapshot");
+    let snapshot = &Recording::of(&mut agent).snapshots[0];
+    truth.check_snapshot(&ptagent, &file(&ptagent, snapshot));
+    assert_eq!(calls_of(&ptagent.report(snapshot), "[generated code]"), 1);
+}
+
+fn a_second_user_of_pt_is_explained() {
+    let (ptagent, target) = (Ptagent::with("pt"), Running::held(&[&workload("traced"), "slow"]));
+    let _first = ptagent.arm(&["-p", &target.pid()]);
+    ptagent.run(&["-p", &target.pid()]).expect_error(3, &["is using Intel PT", "--recorder software"]);
+    let second = ptagent.run(&["-p", &target.pid(), "--recorder=auto", "--duration=1ms"]).expect_status(0);
+    assert!(second.errors.contains("using the software recorder: another program"), "{second:#?}");
+}
+
+fn a_low_locked_memory_limit_is_explained() {
+    let ptagent = Ptagent::with("pt").under(&["prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"]);
+    let run = ptagent.run(&["--", &workload("traced"), "slow"]);
+    run.expect_error(3, &["need 8404992 bytes", "at most 1122304", "ulimit -l", "CAP_IPC_LOCK", "--buffer"]);
+}

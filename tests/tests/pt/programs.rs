@@ -1,0 +1,56 @@
+//! Real programs decode to the truth, however the trace is configured.
+
+use ptagent_snapshot::Snapshot;
+use ptagent_tests::{Ptagent, Recording, Test, installed, tests, workload};
+
+use crate::truth::Truth;
+
+pub const TESTS: &[Test] = tests![sqlite3, python3, perl, gzip, threaded_cpp, threaded_rust];
+pub const KERNEL: &[Test] = tests![with_kernel_code];
+
+/// Returns whether a ring wrapped.
+fn check(options: &[&str], command: &[&str]) -> bool {
+    let (ptagent, truth) = (Ptagent::with("pt"), Truth::from_now());
+    let recording = Recording::of(&mut ptagent.arm(&[options, &["--"], command].concat()));
+    let file = ptagent.path(recording.snapshots[0]["path"].as_str().unwrap());
+    truth.check_snapshot(&ptagent, &file);
+    Snapshot::open(&file).unwrap().manifest.pt.unwrap().buffers.iter().any(|buffer| buffer.wrapped)
+}
+
+/// With neither cycle counts nor uncompressed returns, whole; and with both, in a ring that wraps.
+fn check_both(command: &[&str]) {
+    assert!(!check(&["--resolution=low", "--buffer=16MiB"], command));
+    assert!(check(&["--resolution=normal", "--buffer=64KiB"], command));
+}
+
+fn sqlite3() {
+    check_both(&[
+        installed("sqlite3"),
+        ":memory:",
+        "create table t(a); insert into t values (2), (1); select * from t order by a",
+    ]);
+}
+
+fn python3() {
+    check_both(&[installed("python3"), "-S", "-I", "-c", "print(sorted(str(n * n) for n in range(9)))"]);
+}
+
+fn perl() {
+    check_both(&[installed("perl"), "-e", r#"print join(",", map { s/(\d)/<$1>/r } 1 .. 50), "\n""#]);
+}
+
+fn gzip() {
+    check_both(&["sh", "-c", r#""$0" -c "$1" >/dev/null"#, installed("gzip"), &workload("bare")]);
+}
+
+fn threaded_cpp() {
+    check_both(&[&workload("book"), "throws_in_threads"]);
+}
+
+fn threaded_rust() {
+    check_both(&[&workload("app"), "threads"]);
+}
+
+fn with_kernel_code() {
+    check(&["--kernel", "--resolution=low", "--buffer=32MiB"], &[&workload("bare")]);
+}

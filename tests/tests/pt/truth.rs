@@ -1,0 +1,162 @@
+//! Compares decoded calls and returns with the emulated unit's log.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::Path;
+
+use ptagent_snapshot::{ModuleKind, Snapshot};
+use ptagent_tests::Ptagent;
+
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Call,
+    Return,
+    Gap,
+}
+
+#[derive(Clone, Copy, Debug, serde::Deserialize)]
+pub struct Branch {
+    pub cpu: u32,
+    pub tsc: u64,
+    #[serde(default)]
+    pub time: u64,
+    pub kind: Kind,
+    #[serde(default)]
+    pub from: u64,
+    #[serde(default)]
+    pub to: u64,
+}
+
+pub fn decode(ptagent: &Ptagent, file: &Path, options: &[&str]) -> Vec<Branch> {
+    let lines =
+        ptagent.run(&[&["dump", "--calls", "--json", file.to_str().unwrap()], options].concat()).expect_status(0).lines;
+    lines.iter().map(|line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{line}: {error}"))).collect()
+}
+
+/// How long each CPU's log was when this was made.
+pub struct Truth(BTreeMap<u32, u64>);
+
+fn log_path(cpu: u32) -> String {
+    format!("{}.{cpu}", std::env::var("TEST_TRUTH").unwrap())
+}
+
+/// Where our probes show in the log. It has no line for a call that the kernel emulated, and it has the address of the
+/// copy for an instruction that the kernel stepped over.
+#[derive(Default)]
+struct Probes {
+    addresses: Vec<u64>,
+    copies: Vec<Range<u64>>,
+}
+
+impl Probes {
+    fn of(snapshot: &Snapshot) -> Self {
+        let mut probes = Self::default();
+        for mapping in snapshot.manifest.processes.iter().flat_map(|process| &process.mappings) {
+            let module = &snapshot.manifest.modules[mapping.module];
+            probes
+                .addresses
+                .extend(module.probes.iter().map(|offset| mapping.addresses.start + offset - mapping.offset));
+            probes.copies.extend((module.kind == ModuleKind::Uprobes).then(|| mapping.addresses.clone()));
+        }
+        probes
+    }
+
+    fn same(&self, ours: &Branch, logged: &Branch) -> bool {
+        let stepped =
+            || self.addresses.contains(&ours.from) && self.copies.iter().any(|page| page.contains(&logged.from));
+        (ours.kind, ours.to) == (logged.kind, logged.to) && (ours.from == logged.from || stepped())
+    }
+
+    /// Matches a stretch of ours against the end of the log, and returns how much of that is left before it.
+    fn match_end(&self, ours: &[Branch], log: &[Branch]) -> Result<usize, String> {
+        let mut left = log.len();
+        for (index, branch) in ours.iter().enumerate().rev() {
+            if log[..left].last().is_some_and(|logged| self.same(branch, logged)) {
+                left -= 1;
+            } else if branch.kind != Kind::Call || !self.addresses.contains(&branch.from) {
+                return Err(format!(
+                    "{index} of {} is {branch:x?}, but the log has {:x?}",
+                    ours.len(),
+                    log[..left].last()
+                ));
+            }
+        }
+        Ok(left)
+    }
+}
+
+impl Truth {
+    pub fn from_now() -> Self {
+        Self((0..).map_while(|cpu| Some((cpu, std::fs::metadata(log_path(cpu)).ok()?.len()))).collect())
+    }
+
+    fn log(&self, cpu: u32, until_tsc: u64) -> Vec<Branch> {
+        let (mut file, mut text) = (std::fs::File::open(log_path(cpu)).unwrap(), String::new());
+        file.seek(SeekFrom::Start(self.0[&cpu])).and_then(|_| file.read_to_string(&mut text)).unwrap();
+        let parse = |line: &str| {
+            let [tsc, _, kind, from, to] = Vec::from_iter(line.split(' '))[..] else { return None };
+            let [tsc, from, to] = [tsc, from, to].map(|hex| u64::from_str_radix(hex, 16).unwrap());
+            Some(Branch { cpu, tsc, time: 0, kind: if kind == "call" { Kind::Call } else { Kind::Return }, from, to })
+        };
+        text.lines().filter_map(parse).take_while(|branch| branch.tsc <= until_tsc).collect()
+    }
+
+    /// Checks that a snapshot has every call and return that was traced before it was taken, or for a ring that has
+    /// wrapped the last of them. Returns them.
+    pub fn check_snapshot(&self, ptagent: &Ptagent, file: &Path) -> Vec<Branch> {
+        let snapshot = Snapshot::open(file).unwrap();
+        let (ours, pt) = (decode(ptagent, file, &[]), snapshot.manifest.pt.as_ref().unwrap());
+        // The last reading was taken while tracing was paused.
+        self.check(
+            &ours,
+            &Probes::of(&snapshot),
+            pt.clock.last().unwrap().tsc,
+            pt.buffers.iter().any(|buffer| buffer.wrapped),
+        );
+        ours
+    }
+
+    /// The same for a recording that has ended.
+    pub fn check_recording(&self, ours: &[Branch]) {
+        self.check(ours, &Probes::default(), u64::MAX, false);
+    }
+
+    fn check(&self, ours: &[Branch], probes: &Probes, until_tsc: u64, wrapped: bool) {
+        assert!(ours.len() > 100, "only {} calls and returns", ours.len());
+        let overflows = std::env::var("TEST_VPT").is_ok_and(|options| options.contains("ovf_every"));
+        assert_eq!(
+            ours.iter().any(|branch| branch.kind == Kind::Gap),
+            overflows,
+            "{:x?}",
+            ours.iter().find(|it| it.kind == Kind::Gap)
+        );
+        for &cpu in self.0.keys() {
+            let (ours, log) =
+                (Vec::from_iter(ours.iter().filter(|it| it.cpu == cpu).copied()), self.log(cpu, until_tsc));
+            if overflows {
+                check_between_gaps(&ours, &log, probes, wrapped);
+            } else {
+                let missing =
+                    probes.match_end(&ours, &log).unwrap_or_else(|difference| panic!("CPU {cpu}: {difference}"));
+                assert!(missing == 0 || wrapped, "CPU {cpu}: the first {missing} of {} are missing", log.len());
+            }
+        }
+    }
+}
+
+/// An overflow swallows 200 blocks of code, and so at most that many calls and returns.
+fn check_between_gaps(ours: &[Branch], mut log: &[Branch], probes: &Probes, wrapped: bool) {
+    const MOST_LOST: usize = 201;
+    let mut allowance = MOST_LOST;
+    for stretch in ours.rsplit(|branch| branch.kind == Kind::Gap) {
+        let mut ends = (log.len().saturating_sub(allowance)..=log.len()).rev();
+        let left = ends.find_map(|end| probes.match_end(stretch, &log[..end]).ok());
+        let left = left.unwrap_or_else(|| panic!("a stretch is not in the log: {:?}", probes.match_end(stretch, log)));
+        // A short or repetitive stretch can match later than it belongs, which leaves more to the next gap.
+        allowance = allowance - (log.len() - left).saturating_sub(stretch.len()) + MOST_LOST;
+        log = &log[..left];
+    }
+    assert!(wrapped || log.len() <= allowance, "the first {} are missing", log.len());
+}

@@ -1,0 +1,77 @@
+/* Workloads for Intel PT, which shows every call. */
+#include <signal.h>
+#include <sys/mman.h>
+
+#include "workload.h"
+
+NOINLINE long fib(long n) {
+    long sum = n < 2 ? n : fib(n - 1) + fib(n - 2);
+    return sink = sum;
+}
+
+NOINLINE long by_pointer(long (*function)(long), long n) { return function(n); }
+NOINLINE long on_signal(long number) { return sink = number; }
+static void handler(int number) { sink += on_signal(number); }
+
+NOINLINE void prepare(void) { sink += by_pointer(fib, 5); }
+
+NOINLINE void grind(long rounds) {
+    for (long round = 0; round < rounds; round++) sink += fib(12);
+}
+
+NOINLINE long func(long rounds, uint64_t nanoseconds) {
+    prepare();
+    if (rounds) {
+        raise(SIGUSR2);
+        nap(nanoseconds);
+        grind(rounds);
+    }
+    return ++sink;
+}
+
+NOINLINE void afterwards(void) {
+    grind(600);
+    sink++;
+}
+
+static void start(void) {
+    signal(SIGUSR2, handler);
+    func(1, 0);
+    for (int call = 0; call < 10; call++) func(0, 0);
+}
+
+static void slow(void) {
+    start();
+    SLOW_CALL(func(3, 3 * SLOW));
+}
+
+static void twice(void) {
+    slow();
+    nap(5 * SLOW);
+    SLOW_CALL(func(5, 3 * SLOW));
+}
+
+/* After the slow call it makes far more trace than a small ring holds. */
+static void busy_afterwards(void) {
+    slow();
+    afterwards();
+}
+
+/* One call that makes far more trace than a small ring holds. It is overdue before it has made much. */
+static void lengthy(void) {
+    start();
+    SLOW_CALL(func(600, 3 * SLOW));
+}
+
+static void generated(void) {
+    /* push %rbx; mov %rdi, %rax; mov $7, %edi; call *%rax; pop %rbx; ret */
+    static const unsigned char code[] = {0x53, 0x48, 0x89, 0xf8, 0xbf, 7, 0, 0, 0, 0xff, 0xd0, 0x5b, 0xc3};
+    void *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    memcpy(page, code, sizeof code);
+    if (mprotect(page, 4096, PROT_READ | PROT_EXEC)) abort();
+    sink += ((long (*)(long (*)(long)))page)(fib);
+    prepare();
+    getchar();
+}
+
+SCENARIOS(SCENARIO(slow), SCENARIO(twice), SCENARIO(busy_afterwards), SCENARIO(lengthy), SCENARIO(generated))
