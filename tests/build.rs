@@ -24,7 +24,7 @@ const WORKLOADS: &[(&str, &str, &str)] = &[
     ("libx.so.1", C, "{}/libx.c -shared -fPIC -Wl,-soname,libx.so.1"),
     ("libx.so.2", C, "{}/libx.c -shared -fPIC -Wl,-soname,libx.so.2"),
     ("uses-libx", C, "{}/uses_libx.c libx.so.2 -Wl,-rpath,$ORIGIN"),
-    ("bare", C, "{}/bare.c -nostdlib -static -ffile-prefix-map={}=."),
+    ("bare", C, "{}/bare.c -nostdlib -static"),
     ("book", CXX, "{}/book.cc"),
     ("app", RUST, "{}/app.rs"),
     ("app-v0", RUST, "{}/app.rs -Csymbol-mangling-version=v0"),

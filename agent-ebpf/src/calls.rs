@@ -11,6 +11,7 @@ use crate::values::{self, Subject};
 use crate::{hit, watch};
 
 /// Something that happened at a rule's site.
+#[repr(C)]
 pub struct Event {
     pub subject: Subject,
     pub time: u64,
@@ -21,12 +22,13 @@ pub struct Event {
     pub number: u32,
     pub rule: u16,
     pub running: bool,
+    padding: [u8; 5],
 }
 
 impl Event {
     #[inline(always)]
     pub fn new(subject: Subject, rule: u16, number: u32) -> Self {
-        Self { subject, time: kernel::now(), start: 0, start_tid: 0, number, rule, running: false }
+        Self { subject, time: kernel::now(), start: 0, start_tid: 0, number, rule, running: false, padding: [0; 5] }
     }
 }
 
@@ -109,10 +111,15 @@ fn first_to_fire(call: &mut Call) -> bool {
     shared(&mut call.fired).replace(0, 1)
 }
 
-/// Acts on an event for which all values have been read into `call`.
+kernel::verified_once! {
+    /// Acts on an event for which all values have been read into `call`.
+    pub fn conclude = judge as conclude_event, conclude_event_sleepable;
+    (rule: Rule; event: Event, call: Call;)
+}
+
 #[inline(always)]
-pub fn conclude<const MAY_SLEEP: bool>(rule: &Rule, event: &mut Event, call: &mut Call) {
-    let first = if rule.action == action::FIRE {
+fn judge<const MAY_SLEEP: bool>(rule: &Rule, event: &mut Event, call: &mut Call) {
+    let first = if setting!(has_spans) == 0 || rule.action == action::FIRE {
         !rule.has(flag::STUCK) || first_to_fire(call)
     } else {
         let Some(first) = advance_span::<MAY_SLEEP>(rule, event, &mut call.observed) else { return };

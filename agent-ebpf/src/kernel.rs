@@ -110,6 +110,41 @@ pub fn repeat<F: FnMut(usize) -> Option<()>>(limit: usize, mut body: F) {
     unsafe { helpers::bpf_loop(limit as u32, turn::<F> as *mut _, (&raw mut body).cast(), 0) };
 }
 
+/// Defines `$name<MAY_SLEEP>`, which calls `$body` through one of two exported functions. The verifier checks such a
+/// function once by itself, and any other once for each path that leads to it. The parameters are shared references,
+/// exclusive ones, and integers; the types must have no padding.
+macro_rules! verified_once {
+    (
+        $(#[$doc:meta])* pub fn $name:ident = $body:ident as $plain:ident, $sleepable:ident;
+        $parameters:tt
+    ) => {
+        $crate::kernel::verified_once!(@export $plain, $body, false, $parameters);
+        $crate::kernel::verified_once!(@export $sleepable, $body, true, $parameters);
+        $crate::kernel::verified_once!(@call $(#[$doc])* $name, $plain, $sleepable, $parameters);
+    };
+    (@export $name:ident, $body:ident, $may_sleep:literal, ($($r:ident: $R:ty),*; $($w:ident: $W:ty),*; $($n:ident),*)) => {
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        unsafe extern "C" fn $name($($r: *const $R,)* $($w: *mut $W,)* $($n: u64,)*) -> u32 {
+            // SAFETY: the caller passes references. The verifier does not know that they are never null.
+            if let ($(Some($r),)* $(Some($w),)*) = unsafe { ($($r.as_ref(),)* $($w.as_mut(),)*) } {
+                $body::<$may_sleep>($($r,)* $($w,)* $($n,)*);
+            }
+            0
+        }
+    };
+    (@call $(#[$doc:meta])* $name:ident, $plain:ident, $sleepable:ident, ($($r:ident: $R:ty),*; $($w:ident: $W:ty),*; $($n:ident),*)) => {
+        $(#[$doc])*
+        #[inline(always)]
+        pub fn $name<const MAY_SLEEP: bool>($($r: &$R,)* $($w: &mut $W,)* $($n: u64,)*) {
+            let exported = if MAY_SLEEP { $sleepable } else { $plain };
+            // SAFETY: the pointers come from references.
+            unsafe { exported($($r,)* $($w,)* $($n,)*) };
+        }
+    };
+}
+pub(crate) use verified_once;
+
 /// The operations that Rust's BPF target does not give atomics. All are sequentially consistent on x86-64.
 pub trait Shared {
     fn get(&self) -> u64;

@@ -5,11 +5,11 @@ use ptagent_common::call::{Call, CallKey, paired, state};
 use ptagent_common::control::SiteRequest;
 use ptagent_common::probe::{Probe, role};
 use ptagent_common::rule::{Facts, Rule, Verdict, action, flag, reg};
-use ptagent_common::{FIRST_SIGNAL, MAX_RETURN_SITES, MAX_RULES_PER_NUMBER};
+use ptagent_common::{FIRST_SIGNAL, MAX_RETURN_SITES};
 
 use crate::calls::{self, Event, conclude};
 use crate::kernel::{self, Shared, read_user, register};
-use crate::maps::{self, BY_NUMBER, CALLS, REQUESTED, REQUESTS, RULES};
+use crate::maps::{self, BY_NUMBER, CALLS, REQUESTED, REQUESTS, RULES, setting};
 use crate::task::{self, Task};
 use crate::values::{self, Subject, pass};
 
@@ -97,7 +97,7 @@ fn enter(rule: &Rule, event: &Event, key: &CallKey, slot: u64) -> Option<&'stati
         scratch(rule, &thread_key(event))?
     };
     if rule.has(flag::READS_AT_ENTRY) {
-        values::read::<true>(rule, &event.subject, pass::ENTRY, &mut call.observed);
+        values::read::<true>(rule, &event.subject, &mut call.observed, pass::ENTRY);
     }
     (!rule.has(flag::AT_EXIT)).then_some(call)
 }
@@ -157,7 +157,7 @@ pub fn uprobe(probe: Probe) -> Option<()> {
                 false => return None,
             };
             calls::close(&mut event, call);
-            values::read::<true>(rule, &event.subject, pass::EXIT, &mut call.observed);
+            values::read::<true>(rule, &event.subject, &mut call.observed, pass::EXIT);
             call
         }
     };
@@ -179,7 +179,7 @@ pub fn breakpoint(rule_index: u16) -> Option<()> {
         return None;
     }
     calls::close(&mut event, call);
-    values::read::<false>(rule, &event.subject, pass::EXIT, &mut call.observed);
+    values::read::<false>(rule, &event.subject, &mut call.observed, pass::EXIT);
     conclude::<false>(rule, &mut event, call);
     Some(())
 }
@@ -194,11 +194,12 @@ fn for_rules(
 ) -> Option<()> {
     let rules = BY_NUMBER.get(index).filter(|rules| rules[0] != 0)?;
     let mut event = Event::new(subject()?, 0, number);
-    kernel::repeat(MAX_RULES_PER_NUMBER, |position| {
-        (event.rule, event.start) = (rules.get(position)?.checked_sub(1)?, 0);
+    // Not `kernel::repeat`: with one more level of those, some verifiers never finish.
+    for position in 0..setting!(rules_per_number) {
+        let listed = rules.get(kernel::opaque(position.into()) as usize)?;
+        (event.rule, event.start) = (listed.checked_sub(1)?, 0);
         each(RULES.get(event.rule.into())?, &mut event);
-        rules.get(kernel::opaque(position as u64 + 1) as usize).filter(|&&next| next != 0).map(drop)
-    });
+    }
     Some(())
 }
 
@@ -216,7 +217,7 @@ pub fn syscall_entry(number: u64) {
         let key = thread_key(event);
         let call = if rule.has(flag::AT_EXIT) { calls::open(rule, event, &key, number)? } else { scratch(rule, &key)? };
         if rule.has(flag::READS_AT_ENTRY) {
-            values::read::<false>(rule, &event.subject, pass::ENTRY, &mut call.observed);
+            values::read::<false>(rule, &event.subject, &mut call.observed, pass::ENTRY);
         }
         if rule.has(flag::AT_EXIT) {
             return None;
@@ -252,7 +253,7 @@ pub fn syscall_exit() {
         };
         call.state = 0;
         let pass = if can_retry(number) { pass::EXIT_AND_RETRY } else { pass::EXIT };
-        values::read::<false>(rule, &event.subject, pass, &mut call.observed);
+        values::read::<false>(rule, &event.subject, &mut call.observed, pass);
         conclude::<false>(rule, event, call);
         Some(())
     });
@@ -265,7 +266,7 @@ pub fn signal(number: u32, task: Task) {
     for_rules(FIRST_SIGNAL + number, number, subject, |rule, event| {
         count_call(rule);
         let call = scratch(rule, &thread_key(event))?;
-        values::read::<false>(rule, &event.subject, pass::ENTRY, &mut call.observed);
+        values::read::<false>(rule, &event.subject, &mut call.observed, pass::ENTRY);
         conclude::<false>(rule, event, call);
         Some(())
     });

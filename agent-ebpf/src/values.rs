@@ -10,6 +10,7 @@ use crate::task::Task;
 
 /// The thread that an event is about. It is the current one, except for a signal.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Subject {
     pub task: Task,
     pub pid: u32,
@@ -84,9 +85,14 @@ fn compare_string<const MAY_SLEEP: bool>(index: usize, term: &Term, observed: &m
     Some(())
 }
 
-/// Reads and compares the terms of one [`pass`], but for those on time.
+kernel::verified_once! {
+    /// Reads and compares the terms of one [`pass`], but for those on time.
+    pub fn read = read_each as read_terms, read_terms_sleepable;
+    (rule: Rule, subject: Subject; observed: Observed; pass)
+}
+
 #[inline(always)]
-pub fn read<const MAY_SLEEP: bool>(rule: &Rule, subject: &Subject, pass: u64, observed: &mut Observed) {
+fn read_each<const MAY_SLEEP: bool>(rule: &Rule, subject: &Subject, observed: &mut Observed, pass: u64) {
     if setting!(reads_values) == 0 {
         return;
     }

@@ -184,6 +184,7 @@ impl Session {
 
     fn rules_changed(&mut self) -> Result<()> {
         let Some(watchdog) = &self.watchdog else { return Ok(()) };
+        watchdog.show(&self.targets.processes);
         watchdog.nudge();
         self.tuner.apply(&mut self.probes, &watchdog.health)
     }
@@ -243,6 +244,7 @@ impl Session {
         let elapsed = now - std::mem::replace(&mut self.last_tick, now);
         self.probes.attachments.narrow_if_shared()?;
         if let Some(watchdog) = &self.watchdog {
+            watchdog.show(&self.targets.processes);
             for (trigger, counts) in self.counts().iter().enumerate() {
                 self.tuner.tick(
                     &mut self.probes,
@@ -256,8 +258,11 @@ impl Session {
         }
         self.ticks += 1;
         if self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
-            let is_alive = |pid| self.targets.processes.get(&pid).is_none_or(|process| process.is_alive());
-            self.janitor.sweep(&self.kernel, &self.probes.rules.watched.read().expect("no holder panics"), is_alive);
+            self.janitor.sweep(
+                &self.kernel,
+                &self.probes.rules.watched.read().expect("no holder panics"),
+                &self.targets.processes,
+            );
             self.targets.tidy();
             self.probes.planner.tidy(|file| self.probes.attachments.knows(file));
         }

@@ -25,8 +25,12 @@ pub struct Settings {
     /// Powers of two.
     pub sched_records: u32,
     pub stack_records: u32,
+    /// The most rules that any system call or signal has.
+    pub rules_per_number: u32,
     /// Whether there is a watchdog, and so whether calls are entered in its index.
     pub watched: u32,
+    /// Whether any trigger is a span.
+    pub has_spans: u32,
     /// Whether any rule reads anything but the time.
     pub reads_values: u32,
     /// Whether a hit freezes the rings. With `--after`, the agent does so later.

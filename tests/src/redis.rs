@@ -6,11 +6,11 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::{Ptagent, Recording, Running, in_vm, installed};
+use crate::{Ptagent, Recording, Running, Signal, installed};
 
-/// Has a server that is already running serve thousands of quick commands and then one slow one, which sorts a long
-/// list, and returns the snapshot of that.
-pub fn catch_slow_command(ptagent: &Ptagent) -> Value {
+/// Has a server that is already running serve thousands of quick commands and then one slow one, which sorts a
+/// list of so many items, and returns the snapshot of that.
+pub fn catch_slow_command(ptagent: &Ptagent, items: u32, threshold: &str) -> Value {
     let socket = ptagent.path("redis.sock");
     let mut server = Command::new(installed("redis-server"));
     server.args(["--port", "0", "--save", "", "--unixsocket"]).arg(&socket).current_dir(&ptagent.directory);
@@ -25,14 +25,14 @@ pub fn catch_slow_command(ptagent: &Ptagent) -> Value {
             assert!(reply.starts_with([':', '+']), "{command}: {reply}");
         }
     };
-    // Traced code in the virtual machine is about a hundred times slower.
-    let (items, trigger) = if in_vm() { (6000, "call:latency>200ms") } else { (1_000_000, "call:latency>50ms") };
+    let trigger = &format!("call:latency>{threshold}");
     send(&format!("EVAL \"for i=1,{items} do redis.call('rpush','list',i*7919%1000003) end return 1\" 0"), 1);
     send("INCR counter", 1);
 
     let mut agent = ptagent.arm(&["-p", &server.pid(), "--buffer=64MiB", "--trigger", trigger]);
     (0..30).for_each(|_| send("INCR counter", 100));
     send("SORT list ALPHA STORE sorted", 1);
+    agent.signal(Signal::TERM);
     let mut recording = Recording::of(&mut agent);
     recording.expect_hits(1);
     assert!(recording.count("calls") > 3000, "{recording:#?}");

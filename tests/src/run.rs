@@ -43,8 +43,9 @@ impl Ptagent {
         Self::with("software")
     }
 
-    pub fn under(self, wrapper: &[&str]) -> Self {
-        Self { wrapper: wrapper.iter().map(|&word| word.into()).collect(), ..self }
+    pub fn under(mut self, wrapper: &[&str]) -> Self {
+        self.wrapper = wrapper.iter().map(|&word| word.into()).collect();
+        self
     }
 
     /// A file in its directory.
@@ -96,6 +97,15 @@ impl Ptagent {
     /// What `ptagent report --json` says of a snapshot event's file.
     pub fn report(&self, snapshot: &Value) -> Value {
         self.run(&["report", "--json", snapshot["path"].as_str().unwrap()]).expect_status(0).objects().remove(0)
+    }
+}
+
+impl Drop for Ptagent {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.path("ptagent-out").exists() {
+            self.directory.disable_cleanup(true);
+            eprintln!("the snapshots are kept in {:?}", self.directory.path());
+        }
     }
 }
 

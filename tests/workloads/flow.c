@@ -68,9 +68,17 @@ static void shared_site(void) {
 
 NOINLINE long middle(uint64_t nanoseconds) { return leaf_or_escape(nanoseconds) + 1; }
 
+/* Its frame covers those of earlier calls, and leaves their bytes as they were. */
+NOINLINE void roomy(void) {
+    volatile char room[4096];
+    room[0] = 0;
+    nap(SLOW * 3);
+    sink += room[0];
+}
+
 static void longjmps(void) {
     for (int call = 0; call < 1000; call++) dispatch(middle, 1);
-    nap(SLOW * 3);
+    roomy();
     NEAR_MISS(dispatch(middle, 0));
     SLOW_CALL(dispatch(middle, SLOW));
 }

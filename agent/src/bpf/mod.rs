@@ -14,11 +14,11 @@ use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use perf_event::Builder;
-use ptagent_common::RuleList;
 use ptagent_common::call::{BUCKETS, Bucket, Call, CallKey};
 use ptagent_common::control::{Control, SHARDS, Settings, Stats, command};
 use ptagent_common::pattern::Pattern;
 use ptagent_common::rule::Rule;
+use ptagent_common::{MAX_RULES_PER_NUMBER, RuleList};
 use zerocopy::IntoBytes;
 
 pub use self::counters::Counts;
@@ -39,7 +39,10 @@ pub struct Needs {
     pub uprobes: bool,
     pub syscalls: bool,
     pub signals: bool,
+    /// Events on system calls and signals.
+    pub numbered: usize,
     pub timed: bool,
+    pub spans: bool,
     pub reads_values: bool,
     /// Scheduler records and stacks.
     pub recording: bool,
@@ -90,6 +93,8 @@ impl Kernel {
             offsets: offsets?,
             sched_records: (cpus.next_power_of_two() << 15).min(1 << 20),
             stack_records: if needs.recording { (cpus.next_power_of_two() * 64).clamp(1024, 4096) } else { 8 },
+            rules_per_number: needs.numbered.min(MAX_RULES_PER_NUMBER) as u32,
+            has_spans: needs.spans.into(),
             watched: needs.timed.into(),
             reads_values: needs.reads_values.into(),
             freeze_on_hit: needs.freeze_on_hit.into(),

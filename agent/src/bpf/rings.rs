@@ -10,6 +10,9 @@ use ptagent_common::flight::{Cursor, PAGE_BYTES, PARKING_SLOTS, Sched, Stack, St
 
 use crate::sys::shared::Region;
 
+/// How far back in the ring a running thread's latest stack is looked for.
+const RECENT_STACKS: u64 = 64;
+
 /// A stack as the kernel took it. These bytes are the target's secrets: they are unwound in memory and never saved.
 pub struct RawStack {
     pub header: StackHeader,
@@ -105,19 +108,25 @@ impl Rings {
 
     /// The stacks in the ring, and those of the threads that are still waiting.
     pub fn stacks(&self, control: &Control) -> Copied<RawStack> {
-        let parked = |slot| self.parked.read(slot, |sequence| sequence != 0 && sequence != WRITING, read_stack);
         // First, so that one that moves meanwhile is found twice rather than not at all.
-        let parked = Vec::from_iter((0..PARKING_SLOTS.into()).filter_map(parked));
+        let parked = Vec::from_iter((0..PARKING_SLOTS.into()).filter_map(|slot| self.parked(slot)));
         let mut copied = self.stacks.copy(&control.stacks, 0..u64::MAX, read_stack, |stack| stack.header.time);
         copied.records.extend(parked);
         copied
     }
 
-    /// The headers of the stack ring's newest records, newest first.
-    pub fn recent_stacks(&self, control: &Control) -> impl Iterator<Item = StackHeader> {
+    fn parked(&self, slot: u64) -> Option<RawStack> {
+        self.parked.read(slot, |sequence| sequence != 0 && sequence != WRITING, read_stack)
+    }
+
+    /// A thread's stack as it waits, or else its latest among the ring's newest, if that was taken after `since`.
+    pub fn latest_stack(&self, control: &Control, tid: u32, since: u64) -> Option<RawStack> {
+        let is_wanted = |header: &StackHeader| header.tid == tid && header.time > since;
         let head = control.stacks.head.load(Acquire);
-        let positions = head.saturating_sub(self.stacks.records.into())..head;
-        positions.rev().filter_map(|position| self.stacks.read(position, |it| it == position + 1, Region::read))
+        let read = |region: &Region, offset| is_wanted(&region.read(offset)).then(|| read_stack(region, offset));
+        let recent = |position| self.stacks.read(position, |sequence| sequence == position + 1, read)?;
+        let parked = self.parked(tid.into()).filter(|stack| is_wanted(&stack.header));
+        parked.or_else(|| (head.saturating_sub(RECENT_STACKS)..head).rev().find_map(recent))
     }
 }
 

@@ -82,6 +82,8 @@ fn try_kernel(list: &mut Checklist) {
         uprobes: true,
         syscalls: true,
         signals: true,
+        spans: true,
+        numbered: 1,
         timed: true,
         reads_values: true,
         recording: true,

@@ -48,6 +48,8 @@ pub fn needs(triggers: &[Trigger]) -> Needs {
         uprobes: any(in_file),
         syscalls: any(|kind| kind == EventKind::Syscall),
         signals: any(|kind| kind == EventKind::Signal),
+        numbered: events(triggers).filter(|&(.., kind)| !in_file(kind)).count(),
+        spans: triggers.iter().any(|trigger| trigger.events().len() > 1),
         timed: triggers.iter().any(Trigger::is_timed),
         reads_values: triggers.iter().any(Trigger::reads_values),
         ..Needs::default()

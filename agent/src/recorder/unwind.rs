@@ -58,11 +58,25 @@ impl<'a> Unwinder<'a> {
     /// Returns the frames, innermost first, and whether they stop short. Only addresses of code are returned: anything
     /// else that a wrong unwind finds is the target's data.
     pub fn unwind(&mut self, stack: &RawStack, process: &Process) -> (Vec<u64>, bool) {
+        let (frames, truncated) = self.walk(stack, process);
+        (frames.iter().map(|(frame, _)| frame.address_for_lookup()).collect(), truncated)
+    }
+
+    /// Whether an address lies inside one of the stack's frames, and so holds no live return address.
+    pub fn is_inside_a_frame(&mut self, stack: &RawStack, process: &Process, slot: u64) -> bool {
+        let (frames, _) = self.walk(stack, process);
+        frames.array_windows().any(|&[(_, bottom), (caller, top)]| {
+            caller.is_return_address() && (bottom..top.saturating_sub(8)).contains(&slot)
+        })
+    }
+
+    /// Each frame with its stack pointer.
+    fn walk(&mut self, stack: &RawStack, process: &Process) -> (Vec<(FrameAddress, u64)>, bool) {
         let header = &stack.header;
         let mut registers = UnwindRegsX86_64::new(header.ip, header.sp, header.bp);
         let (mut frame, mut frames) = (FrameAddress::InstructionPointer(header.ip), Vec::new());
         while let Some(mapping) = process.mapping_at(frame.address_for_lookup(), header.time) {
-            frames.push(frame.address_for_lookup());
+            frames.push((frame, registers.sp()));
             let bytes = match &mapping.backing {
                 Backing::File(file) => Some(&file.contents.bytes),
                 Backing::Vdso => self.vdso.map(|vdso| &vdso.bytes),

@@ -8,6 +8,7 @@ use super::Watched;
 use super::liveness::OpenCall;
 use crate::bpf::Kernel;
 use crate::sys::bpf::Plain;
+use crate::target::Processes;
 
 pub struct Janitor(pub HashMap<MapData, Plain<CallKey>, Plain<Call>>);
 
@@ -22,7 +23,8 @@ impl Janitor {
     }
 
     /// Judges `stuck` for calls that found no room in the index, and deletes records that nothing will use again.
-    pub fn sweep(&mut self, kernel: &Kernel, rules: &[Watched], is_alive: impl Fn(u32) -> bool) {
+    pub fn sweep(&mut self, kernel: &Kernel, rules: &[Watched], targets: &Processes) {
+        let is_alive = |pid| targets.get(&pid).is_none_or(|process| process.is_alive());
         let records = self.records();
         // Deleting races with a new call in the same place, so a live process's records stay until room is short.
         let crowded = records.len() > MAX_OPEN_CALLS / 4;
@@ -40,6 +42,7 @@ impl Janitor {
                 && call.way == UNWATCHED
                 && is_unjudged(&call, rule)
                 && !open.is_over(kernel)
+                && !open.is_unwound(kernel, targets)
             {
                 // If this fails, the call is still judged when it ends.
                 let _ = kernel.judge_stuck(open.key, call.start, judge);

@@ -4,12 +4,13 @@ use nix::errno::Errno;
 use ptagent_common::call::{CallKey, paired};
 
 use crate::bpf::Kernel;
+use crate::bpf::rings::RawStack;
+use crate::recorder::unwind::Unwinder;
+use crate::target::Processes;
 use crate::target::process::read_word;
 
 /// A stack pointer further than this above a frame is taken to be on another stack.
 const SAME_STACK_BYTES: u64 = 64 << 10;
-/// How far back in the ring a running thread's latest sample is looked for.
-const RECENT_STACKS: usize = 64;
 
 pub struct OpenCall {
     pub key: CallKey,
@@ -52,9 +53,18 @@ impl OpenCall {
         let state = std::fs::read_to_string(format!("/proc/{}/task/{}/syscall", self.key.pid, self.tid));
         let blocked_at =
             || u64::from_str_radix(state.as_ref().ok()?.split(' ').nth_back(1)?.strip_prefix("0x")?, 16).ok();
-        blocked_at().or_else(|| {
-            let mut recent = kernel.rings.recent_stacks(kernel.control()).take(RECENT_STACKS);
-            recent.find(|stack| stack.tid == self.tid && stack.time > self.start).map(|stack| stack.sp)
-        })
+        blocked_at().or_else(|| Some(self.latest_stack(kernel)?.header.sp))
+    }
+
+    fn latest_stack(&self, kernel: &Kernel) -> Option<RawStack> {
+        kernel.rings.latest_stack(kernel.control(), self.tid, self.start)
+    }
+
+    /// The slower check, before a call is reported as stuck: later calls may have covered its frame without
+    /// overwriting its return address.
+    pub fn is_unwound(&self, kernel: &Kernel, targets: &Processes) -> bool {
+        let stack = self.latest_stack(kernel).filter(|_| self.key.kind == paired::BY_SLOT);
+        let both = stack.zip(targets.get(&self.key.pid));
+        both.is_some_and(|(stack, process)| Unwinder::new(None).is_inside_a_frame(&stack, process, self.key.place))
     }
 }

@@ -23,6 +23,7 @@ pub use self::janitor::Janitor;
 use self::patrol::Patrol;
 use crate::bpf::{Kernel, PerfProgram};
 use crate::sys;
+use crate::target::Processes;
 
 /// Calls with a shorter threshold are not watched: the ticks would cost more than they give.
 pub const SHORTEST_THRESHOLD: u64 = 1_000_000;
@@ -108,6 +109,7 @@ pub enum Response {
 
 pub struct Watchdog {
     pub health: Arc<Health>,
+    targets: Arc<RwLock<Processes>>,
     /// Each message makes it look at the rules anew.
     nudge: mpsc::Sender<()>,
     thread: JoinHandle<()>,
@@ -129,13 +131,20 @@ impl Watchdog {
         let standing = Builder::new(perf_event::events::Software::DUMMY).build()?;
         let health = Arc::new(Health { has_breakpoints: try_breakpoint(&kernel).is_ok(), ..Health::default() });
         let (nudge, nudged) = mpsc::channel();
-        let shared = health.clone();
+        let targets = Arc::<RwLock<Processes>>::default();
+        let (shared, known) = (health.clone(), targets.clone());
         let thread = std::thread::Builder::new().name("watchdog".into()).spawn(move || {
             let _standing = standing;
             shared.real_time.store(sys::process::set_real_time(true).is_ok(), Relaxed);
-            run(Patrol::new(&kernel, &shared, response), &rules, &shared, &nudged);
+            run(Patrol::new(&kernel, &shared, &known, response), &rules, &shared, &nudged);
         })?;
-        Ok(Self { health, nudge, thread })
+        Ok(Self { health, targets, nudge, thread })
+    }
+
+    /// Gives it the targets' mappings, with which it unwinds.
+    pub fn show(&self, targets: &Processes) {
+        let targets = targets.clone();
+        let _old = std::mem::replace(&mut *self.targets.write().expect("no holder panics"), targets);
     }
 
     /// Tells it that the rules have changed, since it may be asleep for longer than a new one allows.

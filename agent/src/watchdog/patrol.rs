@@ -1,6 +1,7 @@
 //! One round of the watchdog: finds the overdue calls in the kernel's index, and acts on each.
 
 use std::os::fd::OwnedFd;
+use std::sync::RwLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
@@ -12,6 +13,7 @@ use super::liveness::OpenCall;
 use super::{Health, Response, Watched, arm_breakpoint};
 use crate::bpf::Kernel;
 use crate::sys;
+use crate::target::Processes;
 
 /// Draining goes on for this long after a call was last seen overdue, which is a few of the longest ticks.
 const DRAIN_GRACE: u64 = 4 * super::LONGEST_TICK;
@@ -39,6 +41,7 @@ struct Followed {
 pub struct Patrol<'a> {
     kernel: &'a Kernel,
     health: &'a Health,
+    targets: &'a RwLock<Processes>,
     round: u64,
     followed: FxHashMap<(CallKey, u64), Followed>,
     /// By thread and entry probe, with the last round that needed them.
@@ -62,28 +65,39 @@ fn open_calls(kernel: &Kernel, began_by: u64) -> impl Iterator<Item = Found<'_>>
 }
 
 impl<'a> Patrol<'a> {
-    pub fn new(kernel: &'a Kernel, health: &'a Health, response: Response) -> Self {
+    pub fn new(kernel: &'a Kernel, health: &'a Health, targets: &'a RwLock<Processes>, response: Response) -> Self {
         let (followed, breakpoints) = Default::default();
-        Self { kernel, health, round: 0, followed, breakpoints, bursts: Bursts::new(kernel), response, unwatched: 0 }
+        Self {
+            kernel,
+            health,
+            targets,
+            round: 0,
+            followed,
+            breakpoints,
+            bursts: Bursts::new(kernel),
+            response,
+            unwatched: 0,
+        }
     }
 
     pub fn round(&mut self, rules: &[Watched], now: u64) {
         self.round += 1;
         let soonest = rules.iter().map(Watched::overdue_after).min().unwrap_or(u64::MAX);
-        let mut dense = Vec::new();
+        let (mut dense, mut youngest) = (Vec::new(), u64::MAX);
         for found in open_calls(self.kernel, now.saturating_sub(soonest)) {
             let Some(rule) = rules.get(usize::from(found.rule)) else { continue };
             let age = now - found.call.start;
             if age >= rule.overdue_after() && self.follow(&found, rule, age) && rule.is_watched() {
-                dense.push((found.call.tid, age, age >= rule.threshold));
+                youngest = youngest.min(age);
+                // Even under PT, a sample is what shows whether a running thread is still in the call.
+                if matches!(self.response, Response::Sample) || rule.stuck && age < rule.threshold {
+                    dense.push((found.call.tid, age, age >= rule.threshold));
+                }
             }
         }
-        match &self.response {
-            Response::Sample => self.bursts.update(&mut dense, now),
-            Response::Drain(drain_until) if dense.iter().any(|&(_, age, _)| age < LONGEST_DRAIN) => {
-                drain_until(now + DRAIN_GRACE)
-            }
-            _ => {}
+        self.bursts.update(&mut dense, now);
+        if let (Response::Drain(drain_until), ..LONGEST_DRAIN) = (&self.response, youngest) {
+            drain_until(now + DRAIN_GRACE);
         }
         self.followed.retain(|_, followed| followed.round == self.round);
         self.breakpoints.retain(|_, &mut (_, round)| round == self.round);
@@ -100,9 +114,12 @@ impl<'a> Patrol<'a> {
         let followed = self.followed.entry((call.key, call.start)).or_insert(fresh);
         followed.round = self.round;
         let may_be_stuck = !followed.stuck_settled && age >= rule.threshold;
-        if age >= followed.next_check || may_be_stuck {
-            followed.next_check = age * 2;
-            if call.is_over(self.kernel) {
+        if age >= followed.next_check {
+            // It is checked once more as it reaches its threshold.
+            followed.next_check =
+                if rule.stuck && age < rule.threshold { rule.threshold.min(age * 2) } else { age * 2 };
+            let is_unwound = || call.is_unwound(self.kernel, &self.targets.read().expect("no holder panics"));
+            if call.is_over(self.kernel) || may_be_stuck && is_unwound() {
                 self.release(found, rule, sys::now());
                 return false;
             }

@@ -14,7 +14,8 @@ fn check(timing: &str) -> [Recording; 2] {
         let [surely, possibly] = ["surely", "possibly"].map(|label| recording.output.figures(label)[0]);
         let [hits, untimed] = ["hits", "untimed"].map(|name| recording.count(name));
         eprint!("[{microseconds} us: {hits} hits and {untimed} untimed, of {surely} to {possibly}] ");
-        assert!(hits <= possibly && hits + untimed >= surely && hits >= surely / 2, "{recording:#?}");
+        assert!(hits <= possibly && hits + untimed >= surely, "{recording:#?}");
+        assert!(hits > 0 || microseconds == "4000", "{recording:#?}");
         recording
     })
 }

@@ -1,7 +1,7 @@
 //! A slow call's time is put down to the right function.
 
 use ptagent_snapshot::Snapshot;
-use ptagent_tests::{Ptagent, Test, number, redis, sql, tests, words, workload};
+use ptagent_tests::{Ptagent, Test, in_vm, number, redis, sql, tests, words, workload};
 
 pub const TESTS: &[Test] = tests![
     a_call_that_computes,
@@ -37,7 +37,10 @@ fn a_call_that_sleeps() {
 }
 
 fn a_slow_redis_command() {
-    let snapshot = redis::catch_slow_command(&Ptagent::software());
+    let snapshot = match in_vm() {
+        true => redis::catch_slow_command(&Ptagent::software(), 100_000, "200ms"),
+        false => redis::catch_slow_command(&Ptagent::software(), 1_000_000, "50ms"),
+    };
     let path = words(&snapshot["hot_path"]);
     assert!(path[0] == "call" && path.iter().any(|name| name.starts_with("sortCommand")), "{snapshot}");
 }

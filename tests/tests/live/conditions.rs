@@ -15,6 +15,7 @@ pub const TESTS: &[Test] = tests![
     usdt_arguments_of_every_form,
     a_span_between_functions_pairs_on_the_thread,
     any_system_call,
+    the_most_triggers_that_one_system_call_can_have,
     recursion,
     tail_calls,
     a_shared_call_site_gives_no_false_hit,
@@ -83,6 +84,16 @@ fn a_span_between_functions_pairs_on_the_thread() {
 fn any_system_call() {
     let recording = Ptagent::software().attach(&["-t", "syscall:*:latency>150ms"], &[&workload("values"), "sleeps"]);
     assert_eq!(words(&recording.expect_slow(1, 150.0)["hot_path"]), ["clock_nanosleep"]);
+}
+
+/// This is also the most work that the verifier can be given.
+fn the_most_triggers_that_one_system_call_can_have() {
+    let mut options = Vec::from_iter((1..8).map(|path| format!(r#"-tsyscall:openat:str(arg1)=="/{path}" && ret<0"#)));
+    options.push(r#"-tsyscall:openat:str(arg1)=="/etc" ~~ syscall:exit_group:latency>0ns by tid"#.into());
+    let (ptagent, command) = (Ptagent::software(), [&workload("values"), "opens"]);
+    let options = Vec::from_iter(options.iter().map(String::as_str));
+    ptagent.record(&options, &command).expect_hits(1);
+    ptagent.run(&[&options[..], &["-tsyscall:openat", "--"], &command].concat()).expect_error(2, &["over 8 triggers"]);
 }
 
 fn recursion() {

@@ -25,6 +25,8 @@ fn perf_recordings_decode_to_the_truth() {
                 "-q",
                 "--no-bpf-event",
                 "--no-buildid-mmap",
+                "-o",
+                "perf.data",
                 "-e",
                 event,
                 &workload("book"),

@@ -12,16 +12,17 @@ pub const TESTS: &[Test] = tests![
     in_goroutines,
 ];
 
-/// Checks that every stack that reaches `function` does so by way of `callers` and of no other function that is named
-/// there, and that one does.
+/// Checks that every stack that reaches `function` does so by way of `callers`, each once, and that one does. A
+/// coroutine that is resumed on another thread than it left may have lost its callers, but gains no wrong ones.
 fn check(program: &str, scenario: &str, callers: &[&str], function: &str) {
     let ptagent = Ptagent::with("pt");
     let recording = ptagent.record(&["--resolution=low", "--buffer=32MiB"], &[&workload(program), scenario]);
     let path = recording.snapshots[0]["path"].as_str().unwrap();
     let folded = ptagent.run(&["export", path, "--format=folded"]).expect_status(0).lines;
-    let stacks = folded.iter().map(|line| Vec::from_iter(line.rsplit_once(' ').unwrap().0.split(';')));
-    let mut found = 0;
-    for stack in stacks.filter(|stack| stack.last() == Some(&function)) {
+    // The first frame is the thread.
+    let stacks = folded.iter().map(|line| Vec::from_iter(line.rsplit_once(' ').unwrap().0.split(';').skip(1)));
+    let (moves, mut found) = (["coroutines", "few"].contains(&scenario), 0);
+    for stack in stacks.filter(|stack| stack.last() == Some(&function) && !(moves && stack.len() == 1)) {
         let known = stack[..stack.len() - 1].iter().filter(|name| callers.contains(name) || **name == function);
         assert_eq!(Vec::from_iter(known.copied()), callers, "{stack:?}");
         assert_eq!(stack[stack.len() - 2], callers[callers.len() - 1], "{stack:?}");

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use ptagent_snapshot::{Manifest, Mapping};
 use rustc_hash::FxHashMap;
 
-/// The process that holds the kernel's mappings, as in perf.data. They are part of every address space.
-pub const KERNEL_PID: u32 = u32::MAX;
+pub use ptagent_snapshot::KERNEL_PID;
 
 /// The producer of a snapshot that was read from perf.data.
 pub const PERF_PRODUCER: &str = "perf";

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::BlobId;
 
-/// The process that stands for the kernel.
+/// The process that holds the kernel's mappings, as in perf.data. They are part of every address space.
 pub const KERNEL_PID: u32 = u32::MAX;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

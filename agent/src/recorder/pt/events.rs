@@ -97,7 +97,7 @@ impl Events {
         // The field is `aux_action` in newer headers.
         builder.attrs_mut().__reserved_3 = AUX_PAUSE;
         let halter = builder.build_with_group(trace)?;
-        set_filter(&halter, &CString::new(format!("buf == {HALT_MESSAGE:?}"))?)?;
+        set_filter(&halter, &CString::new(format!("bpf_string == {HALT_MESSAGE:?}"))?)?;
         Ok(Some(halter))
     }
 
@@ -107,7 +107,8 @@ impl Events {
 
     /// Finds out whether this kernel can halt a trace.
     pub fn try_halter(&mut self, owner: &mut Counter, cpu: u32) -> Option<Counter> {
-        let halter = self.halter(owner, 0, cpu).unwrap_or(None);
+        let halter =
+            self.halter(owner, 0, cpu).inspect_err(|error| log::debug!("PT cannot be halted: {error}")).unwrap_or(None);
         self.halt_by = self.halt_by.filter(|_| halter.is_some());
         halter
     }

@@ -194,11 +194,14 @@ impl<'a, S: Sink> Calls<'a, S> {
     }
 
     fn maybe_running(&mut self, thread: ThreadId, time: Range<u64>, activity: Activity) {
-        if self.trace.was_paused(&time) {
+        // Up to a pause, the trace would have shown anything else.
+        let paused = self.trace.paused_from(&time).unwrap_or(time.end);
+        if time.start < paused {
+            self.span(thread, time.start..paused, activity);
+        }
+        if paused < time.end {
             self.lanes[thread].lost = true;
-            self.span(thread, time, Activity::Gap(Loss::Paused));
-        } else if !time.is_empty() {
-            self.span(thread, time, activity);
+            self.span(thread, paused..time.end, Activity::Gap(Loss::Paused));
         }
     }
 

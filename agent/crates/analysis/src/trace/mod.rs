@@ -122,10 +122,10 @@ impl<'a> Trace<'a> {
         self.lanes.iter().all(|lane| lane.cpu().is_some_and(|cpu| self.owners.turns(cpu).is_empty()))
     }
 
-    /// Whether tracing was stopped for any of `time`.
-    pub fn was_paused(&self, time: &Range<u64>) -> bool {
-        let begun = &self.pauses[..self.pauses.partition_point(|pause| pause.start < time.end)];
-        !time.is_empty() && begun.last().is_some_and(|pause| pause.end > time.start)
+    /// The first moment of `time` at which tracing was stopped, if it was.
+    pub fn paused_from(&self, time: &Range<u64>) -> Option<u64> {
+        let pause = self.pauses.get(self.pauses.partition_point(|pause| pause.end <= time.start))?;
+        Some(pause.start.max(time.start)).filter(|&from| from < time.end)
     }
 
     fn holds(&self, lane: &Lane, thread: ThreadId) -> bool {
