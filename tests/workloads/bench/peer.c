@@ -1,5 +1,5 @@
-/* What bpftrace needs beside it to stop a recording: `bpftrace ... | peer PID`. For each hit that it reads, it disables a
- * perf event on PID and prints how long after the hit that was done. Other lines pass through. */
+/* What bpftrace needs beside it to stop a recording: `bpftrace ... | peer PID`. For each hit that it reads, it disables
+ * a perf event on PID and prints how long after the hit that was done. Other lines pass through. */
 #include <err.h>
 #include <linux/perf_event.h>
 #include <sys/ioctl.h>

@@ -11,20 +11,21 @@ use anyhow::{Context, Result, ensure};
 use procfs::process::Process;
 use serde_json::Value;
 
-use super::report::{self, verdict};
+use super::report::{self, percentile, verdict};
 use crate::cache::{self, Scratch};
 use crate::corpus;
 use crate::vm::Image;
 use crate::workspace::Workspace;
 
-const ROUNDS: usize = 2;
+/// Of ptagent. perf takes seconds, which evens out its noise, so it runs once, after the first of them.
+const ROUNDS: usize = 3;
 /// Times faster than perf.
 const REPORT_GOAL: f64 = 25.0;
 const EXPORT_GOAL: f64 = 10.0;
 const MEMORY_GOAL_MB: f64 = 200.0;
 const MEMORY_POLL: Duration = Duration::from_micros(500);
 /// The calls in a report, over the call instructions that perf decodes. A report counts tail calls too.
-const CALLS_RATIO: RangeInclusive<f64> = 0.99..=1.6;
+const CALLS_RATIO: RangeInclusive<f64> = 0.99..=1.25;
 
 /// The commands that read one recording.
 struct Readers<'a> {
@@ -59,8 +60,9 @@ pub fn run(workspace: &Workspace, ptagent: &Path) -> Result<()> {
         format!("{MEMORY_GOAL_MB} met"),
     ];
     let method = format!(
-        "Times are the least wall time of {ROUNDS} rounds. perf is `perf script --itrace=cr` to /dev/null, and `export` \
-         writes a Perfetto file.\nMemory is the peak anonymous memory of `report`, sampled every {MEMORY_POLL:?}."
+        "Times are wall time: one run of `perf script --itrace=cr` to /dev/null, and the median of {ROUNDS} for \
+         ptagent. `export` writes a Perfetto file.\n\
+         Memory is the peak anonymous memory of `report`, sampled every {MEMORY_POLL:?}."
     );
     report::print(&heading, columns.each_ref().map(String::as_str), rows, &method);
     Ok(())
@@ -79,12 +81,10 @@ fn output(command: &mut Command) -> Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
-/// Lowers `least` to the milliseconds that `command` takes, if they are fewer.
-fn time(least: &mut f64, mut command: Command) -> Result<()> {
+fn milliseconds(mut command: Command) -> Result<f64> {
     let began = Instant::now();
     output(command.stdout(Stdio::null()))?;
-    *least = least.min(began.elapsed().as_secs_f64() * 1e3);
-    Ok(())
+    Ok(began.elapsed().as_secs_f64() * 1e3)
 }
 
 /// The kernel's own high-water mark would include the mapped input.
@@ -120,10 +120,10 @@ impl Readers<'_> {
 
     fn calls_by_perf(&self) -> Result<u64> {
         let entry = cache::ensure("perf-calls", (self.recording, self.recording.metadata()?.modified()?), |entry| {
-            let mut perf = self.perf().arg("--fields=flags").stdout(Stdio::piped()).spawn()?;
+            let mut perf = self.perf().arg("--fields=flags,ip").stdout(Stdio::piped()).spawn()?;
             let lines = BufReader::new(perf.stdout.take().expect("it is piped")).lines().map_while(Result::ok);
             let calls = lines.filter(|line| line.split_whitespace().any(|flag| flag == "call")).count();
-            ensure!(perf.wait()?.success(), "perf script failed");
+            ensure!(perf.wait()?.success() && calls > 0, "perf script failed, after {calls} calls");
             Ok(fs::write(entry.join("count"), calls.to_string())?)
         })?;
         Ok(fs::read_to_string(entry.join("count"))?.parse()?)
@@ -142,31 +142,36 @@ impl Readers<'_> {
     /// With no `trace` to export to, only `report` is measured.
     fn row(&self, trace: Option<&Path>) -> Result<[String; 12]> {
         let calls = self.checked_calls()?;
-        let ([mut perf, mut report, mut export], mut memory) = ([f64::INFINITY; 3], 0.0);
+        let memory = peak_anonymous_mb(self.ptagent("report"))?;
+        let (mut reports, mut exports, mut perf) = (Vec::new(), Vec::new(), None);
         for _ in 0..ROUNDS {
-            memory = peak_anonymous_mb(self.ptagent("report"))?.max(memory);
-            time(&mut report, self.ptagent("report"))?;
+            reports.push(milliseconds(self.ptagent("report"))?);
             let Some(trace) = trace else { continue };
             let mut command = self.ptagent("export");
             command.args(["--format=perfetto", "--output"]).arg(trace);
-            time(&mut export, command)?;
+            exports.push(milliseconds(command)?);
             let bytes = trace.metadata()?.len();
             ensure!(bytes >= calls, "a trace of {bytes} bytes cannot hold {calls} calls");
             fs::remove_file(trace)?;
-            time(&mut perf, self.perf())?;
+            if perf.is_none() {
+                perf = Some(milliseconds(self.perf())?);
+            }
         }
-        let compared = |cell: String| if trace.is_some() { cell } else { String::new() };
+        let report = percentile(reports, 50);
+        let against = perf.map(|perf| (perf, percentile(exports, 50)));
+        let compared =
+            |cell: &dyn Fn(f64, f64) -> String| against.map(|(perf, export)| cell(perf, export)).unwrap_or_default();
         Ok([
             self.recording.file_stem().unwrap_or_default().display().to_string(),
             format!("{:.1}", self.recording.metadata()?.len() as f64 / 1e6),
             calls.to_string(),
-            compared(format!("{perf:.0}")),
+            compared(&|perf, _| format!("{perf:.0}")),
             format!("{report:.0}"),
-            compared(format!("{:.1}", perf / report)),
-            compared(verdict(perf / report >= REPORT_GOAL)),
-            compared(format!("{export:.0}")),
-            compared(format!("{:.1}", perf / export)),
-            compared(verdict(perf / export >= EXPORT_GOAL)),
+            compared(&|perf, _| format!("{:.1}", perf / report)),
+            compared(&|perf, _| verdict(perf / report >= REPORT_GOAL)),
+            compared(&|_, export| format!("{export:.0}")),
+            compared(&|perf, export| format!("{:.1}", perf / export)),
+            compared(&|perf, export| verdict(perf / export >= EXPORT_GOAL)),
             format!("{memory:.0}"),
             verdict(memory < MEMORY_GOAL_MB),
         ])

@@ -36,7 +36,7 @@ pub fn measure(rig: &Rig, tool: Tool, site: Site) -> Result<Cost> {
     let mut time_others = || others_sites.iter().map(|&site| time_calls(&mut other, site)).collect::<Result<Vec<_>>>();
     let (untraced, others_untraced) = (time_calls(&mut target, site)?, time_others()?);
 
-    // A slow call at each end shows that the tool was armed when it said so, and still judges calls once they are cheap.
+    // A slow call at each end shows that the tool was armed when it said so, and still judges calls when lazy.
     let armed = rig.arm(tool, site, &target, false)?;
     let first = target.run(&[Step::Slow(site)])?;
     armed.next_snapshot()?;

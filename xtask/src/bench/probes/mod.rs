@@ -49,7 +49,8 @@ pub fn run(workspace: &Workspace, ptagent: &Path) -> Result<()> {
     let auto = Vec::from_iter(FUNCTIONS.iter().flat_map(|&(site, _)| &results.costs[&(Tool::Ptagent, site)]));
     let method = format!(
         "The threshold is {THRESHOLD_MS} ms. A cost is the median of {ROUNDS} rounds, each of {STEADY_MS} ms in steady \
-         state, in the caller's CPU time.\n`--timing auto` ended lazy in {} of {} runs. Freezes are of {} hits for each \
+         state, in the caller's CPU time.\n\
+         `--timing auto` ended lazy in {} of {} runs. Freezes are of {} hits for each \
          tool, beside a spinning thread for each CPU.",
         auto.iter().filter(|cost| cost.was_lazy).count(),
         auto.len(),
@@ -66,8 +67,8 @@ fn row(measure: &str, [ours, theirs]: [f64; 2], goal: Option<f64>) -> [String; 6
         measure.into(),
         number(ours),
         number(theirs),
-        // A peer's figure that rounds to nothing is noise.
-        if theirs >= 0.05 { format!("{ratio:.3}") } else { String::new() },
+        // A ratio to next to nothing is noise.
+        if theirs >= 1.0 { format!("{ratio:.3}") } else { String::new() },
         goal.map(|goal| goal.to_string()).unwrap_or_default(),
         goal.map(|goal| verdict(ours <= goal * theirs)).unwrap_or_default(),
     ]

@@ -21,8 +21,8 @@ use crate::vm::Image;
 use crate::workspace::Workspace;
 
 const PATIENCE: Duration = Duration::from_secs(60);
-/// Runs in a mount namespace of its own. Only bpftrace needs tracefs. Snapshots go to a tmpfs, so that no file of root's
-/// is left behind. The process id is the tool's, even under sudo.
+/// Runs in a mount namespace of its own. Only bpftrace needs tracefs. Snapshots go to a tmpfs, so that no file of
+/// root's is left behind. The process id is the tool's, even under sudo.
 const LAUNCH: &str = r#"mount -t tracefs tracefs "$0" 2>/dev/null || mountpoint -q "$0"
 mount -t tmpfs tmpfs "$1"
 cd "$1"
