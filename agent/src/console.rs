@@ -82,7 +82,9 @@ pub fn status(text: &str) {
     if io::stderr().is_terminal() {
         let mut console = clear();
         console.status_lines = text.lines().count();
-        // Wrapping is off meanwhile, so that each line takes one row.
-        say(&format!("\x1b[?7l{}\x1b[?7h", text.trim_end()));
+        if !text.is_empty() {
+            // Wrapping is off meanwhile, so that each line takes one row.
+            say(&format!("\x1b[?7l{}\x1b[?7h", text.trim_end()));
+        }
     }
 }

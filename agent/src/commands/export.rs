@@ -53,6 +53,6 @@ fn write(snapshot: &mut Snapshot, format: ExportFormat, out: &mut dyn Write) -> 
             return Ok(out.write_all(bundle.get_ref())?);
         }
     };
-    files::warn(&ptagent_analysis::export(snapshot, format, out)?);
+    files::warn(&files::with_progress(|| ptagent_analysis::export(snapshot, format, out))?);
     Ok(())
 }

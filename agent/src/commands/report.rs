@@ -6,7 +6,7 @@ use crate::exit::Status;
 
 pub fn run(args: &ReportArgs) -> Result<Status> {
     let snapshot = files::open(&args.input)?;
-    let explanation = ptagent_analysis::explain(&snapshot)?;
+    let explanation = files::with_progress(|| ptagent_analysis::explain(&snapshot))?;
     files::warn(explanation.warnings());
     files::to_stdout(|out| match args.json {
         true => Ok(writeln!(out, "{}", serde_json::to_string(&explanation.report())?)?),

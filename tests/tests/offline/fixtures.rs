@@ -37,7 +37,7 @@ fn function<'a>(report: &'a Value, name: &str) -> &'a Value {
 fn check_slow_call(file: &str, recorder: &str) -> Value {
     let ptagent = Ptagent::software();
     let report = report(&ptagent, &fixture(file));
-    assert!(report["recorder"] == recorder && report["trigger"] == "func:latency>20ms", "{report}");
+    assert!(report["recorder"] == recorder && report["trigger"] == "func:latency>50ms", "{report}");
     assert!(report["coverage"] == 1.0 && report["gaps"] == 0, "{report}");
     assert_eq!(words(&report["hot_path"]), ["func", "wait_for_reply"]);
     let [latency, on_cpu, runnable, blocked] =

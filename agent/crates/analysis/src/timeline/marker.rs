@@ -134,6 +134,10 @@ impl<'a, S: Sink> Marker<'a, S> {
     }
 
     fn enter_own(&mut self, time: u64, span: Span) {
+        // The trace may be paused for the hit before the traced call has returned. That is no gap in the call.
+        if self.phase == Phase::During && time >= self.call.end && self.recording.symbols.frame(span.frame).is_lost() {
+            self.end();
+        }
         let now = self.reach(time);
         let is_call = span.frame == self.trigger.frame;
         let anchor = self.anchor.filter(|anchor| is_call && anchor.ordinal == self.entries);

@@ -44,7 +44,7 @@ impl Lane {
     }
 
     pub fn reader<'t>(&'t self, config: &'t Config) -> Reader<'t> {
-        Reader { config, rest: &self.buffers, decoder: Decoder::new(config, &[]) }
+        Reader { config, rest: &self.buffers, len: 0, decoder: Decoder::new(config, &[]) }
     }
 }
 
@@ -52,6 +52,8 @@ impl Lane {
 pub struct Reader<'t> {
     config: &'t Config,
     rest: &'t [(Bytes, bool)],
+    /// Of the buffer that the decoder is in.
+    len: usize,
     pub decoder: Decoder<'t>,
 }
 
@@ -61,7 +63,12 @@ impl Reader<'_> {
             if let Some(run) = self.decoder.next_run() {
                 return Some(run);
             }
-            self.decoder = Decoder::new(self.config, &self.rest.split_off_first()?.0);
+            let (buffer, _) = self.rest.split_off_first()?;
+            (self.len, self.decoder) = (buffer.len(), Decoder::new(self.config, buffer));
         }
+    }
+
+    pub fn bytes_left(&self) -> usize {
+        self.len.saturating_sub(self.decoder.offset()) + self.rest.iter().map(|(buffer, _)| buffer.len()).sum::<usize>()
     }
 }

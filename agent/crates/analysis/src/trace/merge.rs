@@ -92,6 +92,10 @@ impl<'a> Merge<'a> {
         Self { trace, symbols, instructions, sources, queue, followers, spaces: FxHashMap::default() }
     }
 
+    pub fn bytes_left(&self) -> usize {
+        self.sources.iter().map(|source| source.reader.bytes_left()).sum()
+    }
+
     /// Fills an empty batch, and says whether there was anything left for it.
     pub fn fill(&mut self, batch: &mut Batch) -> bool {
         while batch.events.len() < BATCH_EVENTS

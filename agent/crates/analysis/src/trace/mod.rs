@@ -19,10 +19,10 @@ use ptagent_pt::{Config, Cpu, Event};
 use ptagent_snapshot::{BufferOwner, Pt};
 use rustc_hash::FxHashMap;
 
-use crate::Error;
 use crate::recording::{Recording, Thread, ThreadId};
 use crate::space::{AddressSpace, KERNEL_PID};
 use crate::symbols::Symbols;
+use crate::{Error, progress};
 
 /// How far decoding may run ahead of its consumer.
 const BATCHES_IN_FLIGHT: usize = 16;
@@ -148,10 +148,12 @@ impl<'a> Trace<'a> {
             scope.spawn(move || {
                 let symbols = Symbols::new(tables);
                 let mut merge = Merge::new(self, &symbols, &lanes, instructions);
-                let mut batch = Batch::default();
+                let (mut batch, all) = (Batch::default(), merge.bytes_left());
                 while merge.fill(&mut batch) && send.send(batch).is_ok() {
                     batch = empty.try_recv().unwrap_or_default();
+                    progress::report(Some((merge.bytes_left().min(all), all)));
                 }
+                progress::report(None);
             });
             for mut batch in full {
                 if Batch::drain(&mut batch, consumer).is_break() {
