@@ -1,6 +1,7 @@
 //! Pairs the starts of calls and spans with their ends, and judges them.
 
 use ptagent_common::call::{Call, CallKey, Observed, UNWATCHED, may_have_missed, paired, state};
+use ptagent_common::control::NO_TRAP;
 use ptagent_common::histogram;
 use ptagent_common::rule::{Facts, Rule, Verdict, action, flag};
 
@@ -75,6 +76,13 @@ pub fn open(rule: &Rule, event: &Event, key: &CallKey, return_address: u64) -> O
         }
         return None;
     };
+    // The common case of a hot function: the last call here was lazily timed, and too recent to have been slow.
+    let is_quick = call.state == state::LAZY && rule.has(flag::LAZY) && event.time - call.start < rule.threshold;
+    if is_quick && call.tid == event.subject.tid && watch::renew(call, event.time, return_address) {
+        (call.start, call.return_address) = (event.time, return_address);
+        (call.observed.facts, call.observed.text_term) = (Facts::default(), 0);
+        return Some(call);
+    }
     abandon(rule, call, event.time);
     (call.start, call.return_address, call.fired) = (event.time, return_address, 0);
     (call.tid, call.rule, call.way) = (event.subject.tid, event.rule, UNWATCHED);
@@ -163,7 +171,7 @@ fn advance_span<const MAY_SLEEP: bool>(rule: &Rule, event: &mut Event, observed:
     if opens {
         // A start that fails its condition leaves a closed record, so that its end is not taken for one that was missed.
         if verdict == Verdict::Holds {
-            maps::stats(rule)?.calls.add(1);
+            maps::stats(rule)?.calls[NO_TRAP].add(1);
             open(rule, event, &key, 0);
         } else {
             maps::ensure_call(&key);

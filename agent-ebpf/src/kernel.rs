@@ -29,7 +29,7 @@ pub fn print(message: &CStr) {
     unsafe { helpers::bpf_trace_vprintk(message.as_ptr(), message.count_bytes() as u32 + 1, core::ptr::null(), 0) };
 }
 
-/// A tracepoint's argument, or a register in a perf event's context. The index must be a constant.
+/// A tracepoint's argument, or a register in the context of a probe or perf event. The index must be a constant.
 #[inline(always)]
 pub fn word(context: &impl EbpfContext, index: usize) -> u64 {
     // SAFETY: the verifier checks the offset against the context.
@@ -78,8 +78,8 @@ pub fn read_user_into<const MAY_SLEEP: bool>(to: &mut [u8], address: u64) -> boo
     let (pointer, len) = (to.as_mut_ptr().cast(), to.len() as u32);
     // SAFETY: the helpers write `to` only, and withstand any source.
     unsafe {
-        helpers::bpf_probe_read_user(pointer, len, address as _) == 0
-            || MAY_SLEEP && helpers::bpf_copy_from_user(pointer, len, address as _) == 0
+        let read = if MAY_SLEEP { helpers::bpf_copy_from_user } else { helpers::bpf_probe_read_user };
+        read(pointer, len, address as _) == 0
     }
 }
 

@@ -35,7 +35,8 @@ fn cookie(context: &impl EbpfContext) -> u64 {
 /// Sleepable, so that an argument on a page that is not resident can be read.
 #[uprobe(sleepable)]
 pub fn probe(context: ProbeContext) -> u32 {
-    sites::uprobe(Probe::from_cookie(cookie(&context)));
+    let (sp, flags) = (word(&context, reg::RSP.into()), word(&context, reg::FLAGS.into()));
+    sites::uprobe(Probe::from_cookie(cookie(&context)), sp, flags);
     0
 }
 

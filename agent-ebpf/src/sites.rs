@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use ptagent_common::call::{Call, CallKey, paired, state};
-use ptagent_common::control::SiteRequest;
+use ptagent_common::control::{NO_TRAP, SiteRequest};
 use ptagent_common::probe::{Probe, role};
 use ptagent_common::rule::{Facts, Rule, Verdict, action, flag, reg};
 use ptagent_common::{FIRST_SIGNAL, MAX_RETURN_SITES};
@@ -24,7 +24,7 @@ fn current() -> Option<Subject> {
 #[inline(always)]
 fn count_call(rule: &Rule) {
     if let Some(stats) = maps::stats(rule).filter(|_| rule.action == action::FIRE) {
-        stats.calls.add(1);
+        stats.calls[NO_TRAP].add(1);
     }
 }
 
@@ -83,10 +83,6 @@ fn take_repeat(rule: &Rule, key: &CallKey) -> bool {
 /// Starts a call. Returns its record if the event is over already.
 #[inline(always)]
 fn enter(rule: &Rule, event: &Event, key: &CallKey, slot: u64) -> Option<&'static mut Call> {
-    if take_repeat(rule, key) {
-        return None;
-    }
-    count_call(rule);
     let call = if rule.has(flag::AT_EXIT) {
         let return_address = read_user::<true>(slot, 8)?;
         if rule.has(flag::JUMPS) {
@@ -126,7 +122,7 @@ fn at_return_site(probe: Probe, rule: &Rule, event: &Event, key: &CallKey) -> Op
 }
 
 #[inline(always)]
-pub fn uprobe(probe: Probe) -> Option<()> {
+pub fn uprobe(probe: Probe, sp: u64, flags: u64) -> Option<()> {
     let rule = RULES.get(probe.rule.into())?;
     let control = maps::control()?;
     if probe.has(if control.narrowed.get() == 0 { role::SUCCESSOR } else { role::FILE_WIDE }) {
@@ -137,14 +133,16 @@ pub fn uprobe(probe: Probe) -> Option<()> {
         return None;
     };
     let mut event = Event::new(subject, probe.rule, 0);
-    maps::stats(rule)?.traps[usize::from(probe.has(role::STEPPED))].add(1);
     let in_caller = probe.has(role::RETURN_SITE | role::CALL_SITE);
     let depth = if in_caller { -8 } else { i64::from(probe.depth) };
-    let slot = register::<{ reg::RSP }>().wrapping_add_signed(depth);
+    let slot = sp.wrapping_add_signed(depth);
     let key = frame_key::<true>(rule, &event, slot)?;
 
-    let instant = if probe.has(role::ENTRY) { enter(rule, &event, &key, slot) } else { None };
-    let applies = probe.applies(register::<{ reg::FLAGS }>());
+    let (stats, is_entry) = (maps::stats(rule)?, probe.has(role::ENTRY) && !take_repeat(rule, &key));
+    let kind = usize::from(probe.has(role::STEPPED));
+    if is_entry && rule.action == action::FIRE { &stats.calls[kind] } else { &stats.traps[kind] }.add(1);
+    let instant = if is_entry { enter(rule, &event, &key, slot) } else { None };
+    let applies = probe.has(role::EXIT | role::REPEAT) && probe.applies(flags);
     if probe.has(role::REPEAT) && applies {
         maps::ensure_call(&key)?.state |= state::REPEATING;
     }

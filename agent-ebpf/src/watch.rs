@@ -31,6 +31,19 @@ pub fn add(key: &CallKey, call: &mut Call) {
     call.way = way as u8;
 }
 
+/// Gives a call's cell to the next call in its place, unless the watchdog has taken it out.
+#[inline(always)]
+pub fn renew(call: &Call, start: u64, return_address: u64) -> bool {
+    let Some(bucket) = maps::bucket(call.tid).filter(|_| call.way != UNWATCHED) else { return false };
+    let way = opaque(call.way.into()) as usize % WAYS;
+    let renewed = bucket.starts[way].replace(call.start, CLAIMED);
+    if renewed {
+        bucket.cells[way].return_address.set(return_address);
+        bucket.starts[way].set(start);
+    }
+    renewed
+}
+
 /// Takes a call out. Returns when its exits were armed, or zero; or `None` if the watchdog has dealt with it.
 #[inline(always)]
 pub fn remove(call: &Call) -> Option<u64> {

@@ -32,6 +32,7 @@ pub struct Cli {
     #[command(flatten)]
     pub record: RecordArgs,
     /// Say more about what goes wrong
+    #[arg(help_heading = None::<&str>)]
     #[arg(short, long, global = true, env = "PTAGENT_VERBOSE", value_parser = BoolishValueParser::new())]
     pub verbose: bool,
 }

@@ -101,7 +101,7 @@ pub struct Cell {
     pub return_address: AtomicU64,
     /// The address of the entry probe.
     pub entry: AtomicU64,
-    /// When the watchdog armed the exits for the call, or zero.
+    /// When the watchdog last armed the exits. It has not for this call if that is before its start.
     pub armed: AtomicU64,
     pub padding: u64,
 }

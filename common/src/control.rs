@@ -100,19 +100,21 @@ pub struct Control {
     pub site_since: [AtomicU64; MAX_RETURN_SITES],
 }
 
+pub const NO_TRAP: usize = 2;
+
 /// One shard of one trigger's counters.
 #[cfg_attr(not(target_arch = "bpf"), derive(FromBytes))]
 #[repr(C)]
 pub struct Stats {
-    pub calls: AtomicU64,
-    /// Probes passed: on instructions that the kernel emulates, and on the rest.
+    /// By what it took to see them: a probe that the kernel emulates, one that it single-steps, or [`NO_TRAP`].
+    pub calls: [AtomicU64; 3],
+    /// The other probes passed, of those two kinds.
     pub traps: [AtomicU64; 2],
     /// Calls whose start or end was not seen.
     pub untimed: AtomicU64,
     /// Events whose verdict depended on a value that could not be read.
     pub unreadable: AtomicU64,
     pub slowest: AtomicU64,
-    pub padding: [u64; 2],
     pub histogram: [AtomicU64; histogram::BUCKETS],
 }
 

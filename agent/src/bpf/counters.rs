@@ -9,6 +9,8 @@ pub struct Counts {
     pub calls: u64,
     /// Probes passed: emulated ones, and single-stepped ones.
     pub traps: [u64; 2],
+    /// Those of them that did not start a call.
+    pub later_traps: [u64; 2],
     pub untimed: u64,
     pub unreadable: u64,
     pub slowest: u64,
@@ -18,9 +20,12 @@ pub struct Counts {
 impl Counts {
     pub(super) fn sum(shards: &[Stats]) -> Self {
         let sum = |field: &dyn Fn(&Stats) -> &AtomicU64| shards.iter().map(|shard| field(shard).load(Relaxed)).sum();
+        let entries: [u64; 3] = [0, 1, 2].map(|kind| sum(&|shard| &shard.calls[kind]));
+        let later_traps = [0, 1].map(|kind| sum(&|shard| &shard.traps[kind]));
         Self {
-            calls: sum(&|shard| &shard.calls),
-            traps: [0, 1].map(|kind| sum(&|shard| &shard.traps[kind])),
+            calls: entries.iter().sum(),
+            traps: [0, 1].map(|kind| entries[kind] + later_traps[kind]),
+            later_traps,
             untimed: sum(&|shard| &shard.untimed),
             unreadable: sum(&|shard| &shard.unreadable),
             slowest: shards.iter().map(|shard| shard.slowest.load(Relaxed)).max().unwrap_or(0),

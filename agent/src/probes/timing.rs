@@ -39,7 +39,7 @@ struct State {
     /// Some calls were not timed, so the histogram is not of all of them.
     was_lazy: bool,
     calls: u64,
-    traps: [u64; 2],
+    exits: [u64; 2],
 }
 
 pub struct Tuner {
@@ -79,7 +79,7 @@ impl Tuner {
         let mode = if timing == Timing::Exact { Mode::Exact } else { Mode::Undecided };
         Self {
             timing,
-            triggers: (0..triggers).map(|_| State { mode, was_lazy: false, calls: 0, traps: [0; 2] }).collect(),
+            triggers: (0..triggers).map(|_| State { mode, was_lazy: false, calls: 0, exits: [0; 2] }).collect(),
         }
     }
 
@@ -128,17 +128,14 @@ impl Tuner {
         learn_percentiles(probes, trigger, counts)?;
         let state = &mut self.triggers[trigger];
         let calls = counts.calls - std::mem::replace(&mut state.calls, counts.calls);
-        let traps =
-            [0, 1].map(|kind| counts.traps[kind] - std::mem::replace(&mut state.traps[kind], counts.traps[kind]));
+        let before = std::mem::replace(&mut state.exits, counts.later_traps);
+        let exits = [0, 1].map(|kind| counts.later_traps[kind] - before[kind]);
         if self.timing != Timing::Auto {
             return Ok(());
         }
         match (state.mode, cost, health.trouble()) {
             (Mode::Lazy, _, Some(trouble)) => self.switch(probes, trigger, Mode::Exact, trouble),
             (Mode::Undecided, Some(cost), None) => {
-                // Entries are the cheaper kind where there is a choice.
-                let emulated_entries = calls.min(traps[0]);
-                let exits = [traps[0] - emulated_entries, traps[1].saturating_sub(calls - emulated_entries)];
                 if (cost.of(exits) as f64) < WORTH_SAVING * elapsed as f64 {
                     return Ok(());
                 }

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::RwLock;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 
 use ptagent_common::call::{CLAIMED, CallKey, Cell, may_have_missed};
 use rustc_hash::FxHashMap;
@@ -149,10 +149,10 @@ impl<'a> Patrol<'a> {
             }
         }
         // If the cell has gone to a newer call meanwhile, that call must not be taken for one that was armed in time.
-        if found.cell.armed.load(Acquire) == 0 {
-            found.cell.armed.store(sys::now(), Release);
-            if found.start.load(Acquire) != found.call.start {
-                found.cell.armed.store(0, Release);
+        if found.cell.armed.load(Acquire) < found.call.start {
+            found.cell.armed.store(sys::now(), SeqCst);
+            if found.start.load(SeqCst) != found.call.start {
+                found.cell.armed.store(0, SeqCst);
             }
         }
     }
