@@ -74,6 +74,7 @@ pub fn bucket(tid: u32) -> Option<&'static Bucket> {
 
 /// A record of a ring or a parking slot, which the caller must claim before writing.
 #[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the map is a handle; the record is in the kernel")]
 pub fn record<T>(map: &'static Array<T>, index: u32) -> Option<&'static mut T> {
     // SAFETY: an array's elements live as long as the program.
     map.get_ptr_mut(index).map(|record| unsafe { &mut *record })
@@ -90,6 +91,7 @@ pub fn find_call(key: &CallKey) -> Option<&'static mut Call> {
 pub fn ensure_call(key: &CallKey) -> Option<&'static mut Call> {
     static CLOSED: Call = zerocopy::transmute!([0u8; size_of::<Call>()]);
     find_call(key).or_else(|| {
+        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit on the stack")]
         let _ = CALLS.insert(key, &CLOSED, BPF_NOEXIST.into());
         find_call(key)
     })

@@ -65,7 +65,7 @@ fn compare_string<const MAY_SLEEP: bool>(index: usize, term: &Term, observed: &m
     kernel::repeat(MAX_STRING_BYTES + 1, |position| {
         let index = opaque(index as u64) as usize % MAX_TERMS;
         let address = observed.values[index].wrapping_add(position as u64);
-        if position == 0 || address % 8 == 0 {
+        if position == 0 || address.is_multiple_of(8) {
             word = match term.operand.source {
                 source::COMM => kernel::read_kernel(address & !7),
                 _ => read_user::<MAY_SLEEP>(address & !7, 8)?,

@@ -118,7 +118,7 @@ NOINLINE void overrun(volatile int *address) { *address = 1; }
 static void crashes(void) {
     signal(SIGUSR2, SIG_IGN);
     raise(SIGUSR2);
-    overrun(NULL);
+    overrun((volatile int *)sink);
     sink++;
 }
 

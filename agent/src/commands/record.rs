@@ -200,10 +200,10 @@ impl<'a> Recording<'a> {
     /// for one.
     async fn drain(&mut self, wants_one: bool) -> Result<()> {
         let control = self.session.kernel.control();
-        control.limit.store(0, Relaxed);
         if wants_one && control.admitted.load(Relaxed) == 0 {
             self.request_snapshot();
         }
+        control.limit.store(0, Relaxed);
         self.freezer.finish();
         while let Some(frozen) = self.freezer.frozen.recv().await {
             self.capture(frozen?)?;

@@ -33,6 +33,11 @@ impl Root {
     }
 }
 
+fn shares_mounts(pid: u32) -> bool {
+    let namespace = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
+    namespace(&pid.to_string()).is_some_and(|theirs| Some(theirs) == namespace("self"))
+}
+
 fn reopen(found: &File) -> io::Result<File> {
     if !found.metadata()?.is_file() {
         return Err(io::Error::other("not a regular file"));
@@ -173,7 +178,7 @@ impl Files {
             &|| direct(format!("/proc/{pid}/map_files/{start:x}-{end:x}").as_ref()),
             &|| root.open(path),
             &|| direct(format!("/proc/{pid}/exe").as_ref()),
-            &|| direct(path),
+            &|| if shares_mounts(pid) { direct(path) } else { Err(io::ErrorKind::NotFound.into()) },
         ];
         let is_same = |file: &File| file.metadata().is_ok_and(|found| found.ino() == name.inode);
         let file = ways.iter().filter_map(|open| open().ok()).find(is_same);

@@ -19,6 +19,7 @@ pub const TESTS: &[Test] = tests![
     full_keeps_the_whole_run,
     a_filter_leaves_only_its_function,
     generated_code_is_decoded,
+    all_traces_every_visible_process,
     a_second_user_of_pt_is_explained,
     a_low_locked_memory_limit_is_explained,
 ];
@@ -143,6 +144,15 @@ fn generated_code_is_decoded() {
     let snapshot = &Recording::of(&mut agent).snapshots[0];
     truth.check_snapshot(&ptagent, &file(&ptagent, snapshot));
     assert_eq!(calls_of(&ptagent.report(snapshot), "[generated code]"), 1);
+}
+
+fn all_traces_every_visible_process() {
+    let script =
+        format!(r#"exec 3<&0; for _ in 1 2; do HOLD=1 {} slow <&3 >/dev/null & done; exec "$@""#, workload("traced"));
+    let ptagent = Ptagent::with("pt").under(&["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", &script, "sh"]);
+    // Closing their input lets both go, and the snapshot is taken when they have ended.
+    let recording = Recording::of(&mut ptagent.arm(&["--all", "--resolution=low"]));
+    assert_eq!(calls_of(&ptagent.report(&recording.snapshots[0]), "func"), 2 * 12);
 }
 
 fn a_second_user_of_pt_is_explained() {

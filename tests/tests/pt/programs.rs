@@ -53,4 +53,5 @@ fn threaded_rust() {
 
 fn with_kernel_code() {
     check(&["--kernel", "--resolution=low", "--buffer=32MiB"], &[&workload("bare")]);
+    check(&["--kernel", "--buffer=32MiB"], &[&workload("book"), "throws_in_threads"]);
 }
