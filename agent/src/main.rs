@@ -14,6 +14,7 @@ mod recorder;
 mod session;
 mod signals;
 mod store;
+mod survey;
 mod sys;
 mod target;
 mod watchdog;

@@ -106,6 +106,14 @@ impl Totals {
         let (calls, untimed, unreadable) = (sum(|it| it.calls), sum(|it| it.untimed), sum(|it| it.unreadable));
         let (lost, late) = (session.kernel.control().lost.load(Relaxed), session.late);
         let (slowest, overhead) = (slowest(session, &self.counts), session.overhead(&self.counts));
+        for (_, trigger) in
+            (0..).zip(&*session.triggers).filter(|&(index, _)| session.probes.rules.of(index).next().is_none())
+        {
+            log::warn!(
+                "{} was never found in a target; `ptagent list` shows the sites",
+                printable(&trigger.site_name())
+            );
+        }
         if late.times > 0 {
             log::warn!(
                 "{} ran for up to {} before the probes were in place; calls that ended by then were not seen",

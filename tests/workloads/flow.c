@@ -83,6 +83,20 @@ static void longjmps(void) {
     SLOW_CALL(dispatch(middle, SLOW));
 }
 
+NOINLINE long quits(int really) {
+    if (really) syscall(SYS_exit, 0);
+    return ++sink;
+}
+
+static void *quit(void *unused) { return quits(1) ? unused : NULL; }
+
+/* A thread ends inside a call, and its stack stays as it was. */
+static void thread_ends(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, quit, NULL);
+    nap(5 * SLOW);
+}
+
 static ucontext_t scheduler, tasks[2];
 
 NOINLINE long yields(int task) {
@@ -160,4 +174,4 @@ static void assembly(void) {
 }
 
 SCENARIOS(SCENARIO(recursion), SCENARIO(tail_calls), SCENARIO(shared_site), SCENARIO(longjmps), SCENARIO(coroutines),
-          SCENARIO(confined), SCENARIO(backtraces), SCENARIO(assembly))
+          SCENARIO(confined), SCENARIO(backtraces), SCENARIO(assembly), SCENARIO(thread_ends))

@@ -14,7 +14,7 @@ use crate::recorder::sampler;
 use crate::target::Sideband;
 use crate::target::files::Files;
 use crate::target::select::Selection;
-use crate::{console, host, sys, watchdog};
+use crate::{console, host, survey, sys, watchdog};
 
 #[derive(Default)]
 struct Checklist {
@@ -119,7 +119,7 @@ fn try_pt() -> Result<String> {
 }
 
 fn describe_target(args: &TargetArgs) -> Result<String> {
-    let (_held, processes) = crate::session::inspect(args, &mut Files::new(&args.debug_dir))?;
+    let (_held, processes) = survey::inspect(args, &mut Files::new(&args.debug_dir))?;
     ensure!(!processes.is_empty(), "no such process is running; check the TARGET, or share its PID namespace");
     if let Some(path) = processes.iter().flat_map(|process| process.unreadable_files()).next() {
         Checklist::line(

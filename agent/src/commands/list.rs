@@ -6,12 +6,12 @@ use rustc_hash::FxHashSet;
 use super::files;
 use crate::cli::ListArgs;
 use crate::exit::Status;
-use crate::session;
+use crate::survey;
 use crate::target::files::Files;
 use crate::target::process::Process;
 
 pub fn run(args: &ListArgs) -> Result<Status> {
-    let (_held, processes) = session::inspect(&args.target, &mut Files::new(&args.target.debug_dir))?;
+    let (_held, processes) = survey::inspect(&args.target, &mut Files::new(&args.target.debug_dir))?;
     let (glob, mut seen, mut any) = (args.glob.as_deref(), FxHashSet::default(), false);
     files::to_stdout(|out| {
         let mut print = |listed: Vec<Listed>, place: &str| {

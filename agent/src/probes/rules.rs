@@ -98,7 +98,7 @@ impl Rules {
     pub fn change(&mut self, index: u16, change: impl FnOnce(&mut Rule)) -> Result<()> {
         let rule = &mut self.entries[usize::from(index)].compiled.rule;
         change(rule);
-        self.watched.write().expect("no holder panics")[usize::from(index)].lazy = rule.has(flag::LAZY);
+        self.watched.write().expect("no holder panics")[usize::from(index)].set_lazy(rule.has(flag::LAZY));
         Ok(self.kernel.tables().rules.set(index.into(), Plain(*rule), 0)?)
     }
 

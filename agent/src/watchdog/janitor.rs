@@ -2,7 +2,7 @@
 
 use aya::maps::{HashMap, MapData};
 use ptagent_common::MAX_OPEN_CALLS;
-use ptagent_common::call::{Call, CallKey, UNWATCHED, paired, state};
+use ptagent_common::call::{Call, CallKey, UNWATCHED, paired};
 
 use super::Watched;
 use super::liveness::OpenCall;
@@ -63,6 +63,6 @@ impl Janitor {
 
 /// Whether the call is open, and nothing else accounts for it. The watchdog does for the lazy ones in its index.
 fn is_unjudged(call: &Call, rule: &Watched) -> bool {
-    let lazy = call.state & state::LAZY != 0 || rule.lazy;
+    let lazy = call.start < rule.lazy_until;
     call.start != 0 && call.fired == 0 && (!lazy || call.way == UNWATCHED)
 }

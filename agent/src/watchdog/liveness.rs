@@ -42,18 +42,23 @@ impl OpenCall {
         }
     }
 
-    /// These checks can prove a call over, never that it is running.
+    /// These checks can prove a call over, never that it is running. A coroutine that has outlived its first thread is
+    /// taken for over too, and is then judged only when it returns.
     pub fn is_over(&self, kernel: &Kernel) -> bool {
-        let above = |sp: u64| sp.checked_sub(self.key.place).is_some_and(|by| (1..=SAME_STACK_BYTES).contains(&by));
-        self.has_vanished() || self.key.kind == paired::BY_SLOT && self.stack_pointer(kernel).is_some_and(above)
-    }
-
-    /// The thread's stack pointer at some time since the call began: now if it is blocked, else at its latest sample.
-    fn stack_pointer(&self, kernel: &Kernel) -> Option<u64> {
+        if self.has_vanished() {
+            return true;
+        }
+        if self.key.kind != paired::BY_SLOT {
+            return false;
+        }
+        // The thread's stack pointer at some time since the call began: now if it is blocked, else at its latest sample.
         let state = std::fs::read_to_string(format!("/proc/{}/task/{}/syscall", self.key.pid, self.tid));
         let blocked_at =
             || u64::from_str_radix(state.as_ref().ok()?.split(' ').nth_back(1)?.strip_prefix("0x")?, 16).ok();
-        blocked_at().or_else(|| Some(self.latest_stack(kernel)?.header.sp))
+        let sp = blocked_at().or_else(|| Some(self.latest_stack(kernel)?.header.sp));
+        let above =
+            sp.and_then(|sp| sp.checked_sub(self.key.place)).is_some_and(|by| (1..=SAME_STACK_BYTES).contains(&by));
+        above || state.is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
     }
 
     fn latest_stack(&self, kernel: &Kernel) -> Option<RawStack> {

@@ -34,7 +34,8 @@ const LATE_TICKS: (usize, u64) = (3, 10_000_000_000);
 /// What the watchdog needs to know of a rule.
 pub struct Watched {
     pub trigger: usize,
-    pub lazy: bool,
+    /// Calls that began before this time may end unseen. It is `u64::MAX` while the rule is lazy.
+    lazy_until: u64,
     /// For the rules of a span, the one that closes it.
     pub closer: Option<u16>,
     in_span: bool,
@@ -51,13 +52,21 @@ impl Watched {
         let (trigger, threshold) = (rule.trigger.into(), rule.threshold);
         Self {
             trigger,
-            lazy: false,
+            lazy_until: 0,
             closer: None,
             in_span: rule.action != action::FIRE,
             threshold,
             stuck: rule.has(flag::STUCK),
             returns,
         }
+    }
+
+    pub fn set_lazy(&mut self, lazy: bool) {
+        self.lazy_until = if lazy { u64::MAX } else { self.lazy_until.min(sys::now()) };
+    }
+
+    fn is_lazy(&self) -> bool {
+        self.lazy_until == u64::MAX
     }
 
     /// The rule, if any, that judges whether a record opened by this one, at `index`, is stuck. The calls at the ends of
@@ -165,7 +174,7 @@ fn run(mut patrol: Patrol, rules: &WatchedRules, health: &Health, nudged: &mpsc:
     loop {
         let (now, guard) = (sys::now(), rules.read().expect("no holder panics"));
         // A call is first seen up to a tick after it is overdue, so a gap of three ticks can hide one.
-        if guard.iter().any(|rule| rule.lazy && now - last > rule.threshold - rule.overdue_after()) {
+        if guard.iter().any(|rule| rule.is_lazy() && now - last > rule.threshold - rule.overdue_after()) {
             late_ticks.retain(|&time| now - time < LATE_TICKS.1);
             late_ticks.push(now);
             health.runs_late.fetch_or(late_ticks.len() >= LATE_TICKS.0, Relaxed);

@@ -102,7 +102,7 @@ impl<'a> Patrol<'a> {
         self.followed.retain(|_, followed| followed.round == self.round);
         self.breakpoints.retain(|_, &mut (_, round)| round == self.round);
         let unwatched = self.kernel.control().unwatched.load(Relaxed);
-        if std::mem::replace(&mut self.unwatched, unwatched) != unwatched && rules.iter().any(|rule| rule.lazy) {
+        if std::mem::replace(&mut self.unwatched, unwatched) != unwatched && rules.iter().any(Watched::is_lazy) {
             self.health.overwhelmed.store(true, Relaxed);
         }
     }
@@ -129,7 +129,7 @@ impl<'a> Patrol<'a> {
             followed.stuck_settled =
                 judge.is_none_or(|judge| self.kernel.judge_stuck(call.key, call.start, judge).unwrap_or(true));
         }
-        if rule.lazy {
+        if rule.is_lazy() {
             self.arm(found, rule);
         }
         true
@@ -161,14 +161,14 @@ impl<'a> Patrol<'a> {
     fn release(&self, found: &Found, rule: &Watched, now: u64) {
         let (start, armed) = (found.call.start, found.cell.armed.load(Acquire));
         let released = found.start.compare_exchange(start, 0, AcqRel, Acquire).is_ok();
-        if released && rule.lazy && may_have_missed(start, rule.threshold, armed, now) {
+        if released && start < rule.lazy_until && may_have_missed(start, rule.threshold, armed, now) {
             self.kernel.count_untimed(rule.trigger);
         }
     }
 
     pub fn finish(self, rules: &[Watched], now: u64) {
         for found in open_calls(self.kernel, now) {
-            if let Some(rule) = rules.get(usize::from(found.rule)).filter(|rule| rule.lazy) {
+            if let Some(rule) = rules.get(usize::from(found.rule)).filter(|rule| found.call.start < rule.lazy_until) {
                 self.release(&found, rule, now);
             }
         }

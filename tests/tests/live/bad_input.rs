@@ -7,6 +7,7 @@ use ptagent_tests::{Ptagent, Running, Test, tests, workload};
 pub const TESTS: &[Test] = tests![
     an_unknown_function,
     a_command_that_cannot_be_armed_never_runs,
+    a_site_that_never_appears,
     a_dead_pid,
     missing_privileges,
     an_unwritable_directory,
@@ -26,6 +27,11 @@ fn a_command_that_cannot_be_armed_never_runs() {
     assert!(run.lines.is_empty());
     run.expect_error(2, &["missing"]);
     Ptagent::software().run(&["--", "/no/such/program"]).expect_error(2, &["/no/such/program", "check its path"]);
+}
+
+fn a_site_that_never_appears() {
+    let run = Ptagent::software().run(&["-t", "missing", "--wait", "--", &workload("stall"), "usual"]).expect_status(1);
+    assert!(run.errors.contains("missing was never found"), "{run:#?}");
 }
 
 fn a_dead_pid() {

@@ -138,4 +138,6 @@ fn an_unwound_call_is_not_stuck() {
     let recording = record("middle:stuck>400ms", "flow", "longjmps");
     assert!(recording.output.figures("slow")[0] >= 400_000_000 || recording.count("hits") == 0, "{recording:#?}");
     assert_eq!(recording.count("calls"), 1002);
+    let recording = record("quits:stuck>600ms", "flow", "thread_ends");
+    assert_eq!(["calls", "hits", "untimed"].map(|name| recording.count(name)), [1, 0, 1]);
 }

@@ -58,7 +58,10 @@ impl<'a> Dwarf<'a> {
     pub fn line_addresses(&self, file: &str, line: u64) -> BTreeSet<u64> {
         let mut statements = self.statements(file);
         statements.retain(|statement| statement.line == line);
-        statements.sort_by_key(|statement| (!statement.is_marked, statement.address));
+        if statements.iter().any(|statement| statement.is_marked) {
+            statements.retain(|statement| statement.is_marked);
+        }
+        statements.sort_by_key(|statement| statement.address);
         let mut first_columns = FxHashMap::default();
         let firsts = statements.into_iter().filter(|statement| {
             let scope = self.functions_at(statement.address).map(|(_, innermost)| innermost.id());
