@@ -11,6 +11,7 @@ use ptagent_trigger::Trigger;
 use crate::bpf::Needs;
 use crate::capture::{self, Capture};
 use crate::cli::RecordArgs;
+use crate::console;
 use crate::exit::{BadInput, Status};
 use crate::probes::plan;
 use crate::progress::{self, OverheadLimit};
@@ -23,7 +24,6 @@ use crate::signals::{Request, Signals};
 use crate::store::Store;
 use crate::watchdog::Response;
 use crate::worker::Worker;
-use crate::{console, sys};
 
 /// Waits shorter than this, or than a twentieth of the threshold, are sampled and not all kept.
 const SHORTEST_WAIT_PERIOD: u64 = 50_000;
@@ -100,7 +100,7 @@ impl<'a> Recording<'a> {
         control.wait_period.store(focus.map_or(0, |focus| focus.threshold / 20).max(SHORTEST_WAIT_PERIOD), Relaxed);
         control.cooldown.store(nanoseconds(args.cooldown()), Relaxed);
         control.limit.store(args.count().unwrap_or(u64::MAX), Relaxed);
-        control.quiet_until.store(sys::now().saturating_add(nanoseconds(args.warmup)), Relaxed);
+        control.quiet_until.store(if args.warmup.is_zero() { 0 } else { u64::MAX }, Relaxed);
 
         let filters = args.filter.iter().map(|text| filter::resolve(text, &session.targets.processes));
         let filters = filters.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
@@ -124,6 +124,9 @@ impl<'a> Recording<'a> {
         } else {
             Response::Sample
         })?;
+        if !args.warmup.is_zero() {
+            control.quiet_until.store(session.armed_at.saturating_add(nanoseconds(args.warmup)), Relaxed);
+        }
         Ok(Self { args, session, recorder, freezer, worker, captured: 0 })
     }
 

@@ -26,6 +26,8 @@ const CLOCK_PERIOD: Duration = Duration::from_millis(100);
 /// The default ring lasts a few milliseconds at the highest rates of trace.
 const DRAIN_PERIOD: Duration = Duration::from_micros(500);
 
+const WRITER_PATIENCE: Duration = Duration::from_micros(20);
+
 /// The recording as it stood at one moment.
 pub struct Frozen {
     pub hit: Option<Hit>,
@@ -118,10 +120,16 @@ impl Freezer {
 
 impl Worker {
     fn run(&mut self, mut hits: RingBuf<MapData>, requested: &mpsc::Receiver<()>) {
+        let mut expects_hit = false;
         loop {
             let request = requested.try_recv();
             while let Some(hit) = hits.next().and_then(|bytes| Hit::read_from_bytes(&bytes).ok()) {
+                expects_hit = false;
                 self.freeze(Some(hit));
+            }
+            // The ring polls as readable while a hit is still being written, perhaps by a thread that this one preempted.
+            if std::mem::take(&mut expects_hit) {
+                std::thread::sleep(WRITER_PATIENCE);
             }
             match request {
                 Ok(()) => self.freeze(None),
@@ -131,6 +139,7 @@ impl Worker {
                     let mut sources = [PollFd::new(&hits, PollFlags::IN), PollFd::new(&self.bell.event, PollFlags::IN)];
                     // A signal only ends the wait early.
                     let _ = poll(&mut sources, pause.try_into().ok().as_ref());
+                    expects_hit = !sources[0].revents().is_empty();
                     if !sources[1].revents().is_empty() {
                         let _ = rustix::io::read(&self.bell.event, &mut [0; 8]);
                     }

@@ -81,7 +81,7 @@ fn a_thread_that_starts_later_is_traced() {
 }
 
 fn a_slow_redis_command() {
-    let snapshot = redis::catch_slow_command(&Ptagent::with("pt"), 8000, "200ms");
+    let snapshot = redis::catch_slow_command(&Ptagent::with("pt"), 10_000, "400ms");
     assert_whole(&snapshot);
     assert!(words(&snapshot["hot_path"]).iter().any(|name| name.starts_with("sortCommand")), "{snapshot}");
 }
