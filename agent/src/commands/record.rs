@@ -66,9 +66,11 @@ pub async fn run(args: &RecordArgs) -> Result<Status> {
     };
     let drained = recording.drain(wants_one).await;
     let Recording { mut session, worker, recorder, .. } = recording;
-    drop(recorder);
+    // The kernel patches itself as perf events come and go, and its code is read when a snapshot is saved.
+    let recorder = args.kernel.then_some(recorder);
     let totals = progress::Totals::settle(&mut session);
     let outcome = worker.finish();
+    drop(recorder);
     totals.print(&session, outcome.snapshots, args.json);
     let command = session.close();
     let end = end.and_then(|end| drained.map(|()| end));
