@@ -52,6 +52,9 @@ fn threaded_rust() {
 }
 
 fn with_kernel_code() {
+    // The kernel patches itself just after its random numbers are first ready, which must not be during the trace.
+    std::io::Read::read_exact(&mut std::fs::File::open("/dev/random").unwrap(), &mut [0]).unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(1));
     check(&["--kernel", "--resolution=low", "--buffer=32MiB"], &[&workload("bare")]);
     check(&["--kernel", "--buffer=32MiB"], &[&workload("book"), "throws_in_threads"]);
 }
