@@ -31,6 +31,8 @@ use exit::Status;
 fn main() -> ExitCode {
     let cli = Cli::parse();
     console::init(cli.verbose);
+    // It fails only if there is one already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
     let status = run(&cli).unwrap_or_else(|error| {
         log::error!("{error:#}");
         Status::of(&error)
@@ -46,6 +48,9 @@ fn run(cli: &Cli) -> Result<Status> {
         Some(Command::List(args)) => commands::list::run(args),
         Some(Command::Doctor(args)) => commands::doctor::run(args),
         Some(Command::Report(args)) => commands::report::run(args),
+        Some(Command::View(args)) => runtime()?.block_on(commands::view::run(args)),
+        Some(Command::Rank(args)) => commands::rank::run(args),
+        Some(Command::Generate(args)) => commands::generate::run(args),
         Some(Command::Dump(args)) => commands::dump::run(args),
         Some(Command::Export(args)) => commands::export::run(args),
     }

@@ -37,6 +37,13 @@ pub fn installed(program: &str) -> &str {
     program
 }
 
+/// One of the servers from conda-forge, or its client.
+pub fn server(program: &str) -> PathBuf {
+    let directory = std::env::var_os("TEST_SERVERS");
+    require(directory.is_some(), "TEST_SERVERS is not set; use `cargo xtask test`");
+    Path::new(&directory.unwrap_or_default()).join(program)
+}
+
 pub fn in_vm() -> bool {
     std::env::var_os("TEST_VM").is_some()
 }

@@ -4,10 +4,14 @@ mod bench;
 mod cache;
 mod corpus;
 mod demo;
+mod dist;
 mod ebpf;
 mod host;
+mod image;
 mod lint;
 mod perfetto;
+mod servers;
+mod soak;
 mod test;
 mod vm;
 mod workspace;
@@ -32,6 +36,12 @@ enum Task {
     Lint,
     /// Run one benchmark, or all of them
     Bench { name: Option<bench::Benchmark> },
+    /// Record for a long time under churn, and check that nothing grows or goes missing
+    Soak(soak::Args),
+    /// Build the container image
+    Image(image::Args),
+    /// Build the release: a tarball and a Debian package
+    Dist(dist::Args),
     /// Build the eBPF programs into agent/ptagent.bpf.o
     BuildEbpf {
         /// Write nothing, and fail if the checked-in object differs
@@ -67,6 +77,9 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::BuildEbpf { check: false } => ebpf::update(workspace)?,
         Task::BuildEbpf { check: true } => ebpf::check(workspace)?,
         Task::Vm(args) => return vm::run(workspace, args).map(ExitCode::from),
+        Task::Soak(args) => soak::run(workspace, &args)?,
+        Task::Image(args) => image::run(workspace, &args)?,
+        Task::Dist(args) => dist::run(workspace, &args)?,
         Task::Corpus => println!("{}", corpus::ensure(workspace)?.display()),
         Task::Sql { trace, sql } => return perfetto::query(workspace, &trace, &sql).map(ExitCode::from),
     }

@@ -1,9 +1,12 @@
 //! Benchmarks, a module each. Every one prints its own table.
 
+mod answer;
 mod decoder;
 mod offline;
 mod probes;
+mod recorder;
 mod report;
+mod scale;
 
 use std::env;
 use std::path::{self, PathBuf};
@@ -18,6 +21,12 @@ use crate::workspace::Workspace;
 pub enum Benchmark {
     /// What triggers cost their target, and how soon a hit freezes the recording, against bpftrace
     Probes,
+    /// What the software recorder costs and how densely it samples, against `perf record`
+    Recorder,
+    /// From a hit to its report, against `perf report`, on small and very large programs
+    Answer,
+    /// Arming, freezing and memory with 10 to 1,000 threads, against bpftrace
+    Scale,
     /// The PT decoder against libipt, on recordings of real programs
     Decoder,
     /// `report` and `export` against `perf script`, on the same recordings
@@ -30,6 +39,9 @@ pub fn run(workspace: &Workspace, only: Option<Benchmark>) -> Result<()> {
     for benchmark in only.as_ref().map_or(Benchmark::value_variants(), std::slice::from_ref) {
         match benchmark {
             Benchmark::Probes => probes::run(workspace, &ptagent(workspace)?)?,
+            Benchmark::Recorder => recorder::run(workspace, &ptagent(workspace)?)?,
+            Benchmark::Answer => answer::run(workspace, &ptagent(workspace)?)?,
+            Benchmark::Scale => scale::run(workspace, &ptagent(workspace)?)?,
             Benchmark::Decoder => decoder::run(workspace)?,
             Benchmark::Offline => offline::run(workspace, &ptagent(workspace)?)?,
         }

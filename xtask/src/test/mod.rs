@@ -14,12 +14,12 @@ use xshell::{Cmd, cmd};
 
 use self::tally::Tally;
 use crate::host::{self, variable};
-use crate::perfetto;
 use crate::vm::{self, Job, Kernel, Machine};
 use crate::workspace::{Workspace, artifacts};
+use crate::{perfetto, servers};
 
 /// The test binaries of `ptagent-tests` that run on the host.
-const ON_HOST: &[&str] = &["offline", "live"];
+const ON_HOST: &[&str] = &["offline", "live", "causes", "symbols", "formats", "service", "sidecar"];
 
 /// Those that run in the virtual machine, booted once for each kernel. The longest come first.
 const IN_VM: &[VmSuite] = &[
@@ -70,6 +70,7 @@ fn run_suites(workspace: &Workspace, args: &Args, tally: &mut Tally) -> Result<(
     let sh = &workspace.shell()?;
     let filter = &args.filter;
     let engine = perfetto::ensure_engine(sh)?;
+    let servers = servers::ensure(sh)?;
     let ptagent = workspace.build_ptagent()?;
     // Optimised, since the virtual machine is slow.
     let binaries = artifacts(cmd!(sh, "cargo test --release --no-run --package ptagent-tests"))?;
@@ -82,7 +83,11 @@ fn run_suites(workspace: &Workspace, args: &Args, tally: &mut Tally) -> Result<(
     tally.run("unit", |output| stream(unit.arg("--").args(filter).env("TEST_PERFETTO", &engine), output));
 
     for &binary in ON_HOST {
-        let environment = [variable("TEST_PTAGENT", &ptagent), variable("TEST_PERFETTO", &engine)];
+        let environment = [
+            variable("TEST_PTAGENT", &ptagent),
+            variable("TEST_PERFETTO", &engine),
+            variable("TEST_SERVERS", &servers),
+        ];
         tally.run(binary, |output| stream(host::as_root(sh)?.args(environment).args(command(binary)?), output));
     }
     if args.host_only {

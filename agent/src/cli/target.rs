@@ -1,0 +1,78 @@
+//! The options that choose targets, and the commands that look at them without recording.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use humantime::parse_duration;
+
+use crate::target::select::Selection;
+
+#[derive(Args)]
+#[command(next_help_heading = "Target (with none, every visible process that has the site)")]
+pub struct TargetArgs {
+    /// These processes, with their threads and children
+    #[arg(short, long, value_name = "PID[,PID]", value_delimiter = ',', env = "PTAGENT_PID", group = "target")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pub pid: Vec<u32>,
+    /// Every process that runs this program, by path or file name
+    #[arg(long, value_name = "PATH", env = "PTAGENT_EXE", group = "target")]
+    pub exe: Option<PathBuf>,
+    /// Every process in this cgroup directory or below it
+    #[arg(long, value_name = "PATH", env = "PTAGENT_CGROUP", group = "target")]
+    pub cgroup: Option<PathBuf>,
+    /// Every visible process that has the site, however many programs that is
+    #[arg(long, env = "PTAGENT_ALL", group = "target", value_parser = BoolishValueParser::new())]
+    pub all: bool,
+    /// Start this command, armed before its first instruction
+    #[arg(last = true, value_name = "COMMAND", group = "target")]
+    pub command: Vec<OsString>,
+    /// Wait for the target or the site to appear, and again after a restart
+    #[arg(long, env = "PTAGENT_WAIT", conflicts_with = "pid", value_parser = BoolishValueParser::new())]
+    pub wait: bool,
+    /// Look for separate debug files here too
+    #[arg(long, value_name = "DIR", env = "PTAGENT_DEBUG_DIR")]
+    pub debug_dir: Vec<PathBuf>,
+}
+
+impl TargetArgs {
+    /// Of running processes: a COMMAND is not one yet.
+    pub fn selection(&self) -> Selection {
+        match self {
+            Self { pid, .. } if !pid.is_empty() => Selection::Pids(pid.clone()),
+            Self { exe: Some(path), .. } => Selection::Executable(path.clone()),
+            Self { cgroup: Some(path), .. } => Selection::Cgroup(path.clone()),
+            _ => Selection::WithSite { any_number: self.all },
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct StatArgs {
+    /// A function, system call or span, as in a trigger but with no condition
+    pub site: String,
+    /// Stop after this long; otherwise at Ctrl-C
+    #[arg(long, value_name = "D", value_parser = parse_duration, env = "PTAGENT_DURATION")]
+    pub duration: Option<Duration>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub target: TargetArgs,
+}
+
+#[derive(Args)]
+pub struct ListArgs {
+    /// Only names that match, such as '*Book*' or 'usdt:*'
+    pub glob: Option<String>,
+    #[command(flatten)]
+    pub target: TargetArgs,
+}
+
+#[derive(Args)]
+pub struct DoctorArgs {
+    #[command(flatten)]
+    pub target: TargetArgs,
+}
