@@ -3,13 +3,13 @@
 use ptagent_common::call::{Call, CallKey, Observed, UNWATCHED, may_have_missed, paired, state};
 use ptagent_common::control::NO_TRAP;
 use ptagent_common::histogram;
-use ptagent_common::rule::{Facts, Rule, Verdict, action, flag};
+use ptagent_common::rule::{Facts, Rule, Verdict, action, flag, reg};
 
 use crate::kernel::{self, Shared, opaque, shared};
 use crate::maps::{self, CALLS, RULES, setting};
-use crate::task::Task;
+use crate::task::{self, Task};
 use crate::values::{self, Subject};
-use crate::{hit, watch};
+use crate::{flight, hit, watch};
 
 /// Something that happened at a rule's site.
 #[repr(C)]
@@ -18,6 +18,8 @@ pub struct Event {
     pub time: u64,
     /// When and where the call or span began, once that is known. Otherwise zero.
     pub start: u64,
+    /// How many page faults the thread on which it began had had by then.
+    pub start_faults: u64,
     pub start_tid: u32,
     /// The system call or signal.
     pub number: u32,
@@ -29,7 +31,17 @@ pub struct Event {
 impl Event {
     #[inline(always)]
     pub fn new(subject: Subject, rule: u16, number: u32) -> Self {
-        Self { subject, time: kernel::now(), start: 0, start_tid: 0, number, rule, running: false, padding: [0; 5] }
+        Self {
+            subject,
+            time: kernel::now(),
+            start: 0,
+            start_faults: 0,
+            start_tid: 0,
+            number,
+            rule,
+            running: false,
+            padding: [0; 5],
+        }
     }
 }
 
@@ -45,6 +57,11 @@ fn count_unreadable(rule: &Rule) {
     if let Some(stats) = maps::stats(rule) {
         stats.unreadable.add(1);
     }
+}
+
+#[inline(always)]
+fn is_logged(rule: &Rule) -> bool {
+    u32::from(rule.trigger) >= setting!(first_logged)
 }
 
 #[inline(never)]
@@ -76,6 +93,7 @@ pub fn open(rule: &Rule, event: &Event, key: &CallKey, return_address: u64) -> O
         }
         return None;
     };
+    call.faults = task::faults();
     // The common case of a hot function: the last call here was lazily timed, and too recent to have been slow.
     let is_quick = call.state == state::LAZY && rule.has(flag::LAZY) && event.time - call.start < rule.threshold;
     if is_quick && call.tid == event.subject.tid && watch::renew(call, event.time, return_address) {
@@ -88,7 +106,9 @@ pub fn open(rule: &Rule, event: &Event, key: &CallKey, return_address: u64) -> O
     (call.tid, call.rule, call.way) = (event.subject.tid, event.rule, UNWATCHED);
     call.state = if rule.has(flag::LAZY) { state::LAZY } else { 0 };
     (call.observed.facts, call.observed.text_term) = (Facts::default(), 0);
-    if setting!(watched) != 0 {
+    if is_logged(rule) {
+        call.entry = kernel::register::<{ reg::RIP }>();
+    } else if setting!(watched) != 0 {
         watch::add(key, call);
     }
     Some(call)
@@ -98,7 +118,7 @@ pub fn open(rule: &Rule, event: &Event, key: &CallKey, return_address: u64) -> O
 #[inline(always)]
 pub fn close(event: &mut Event, call: &mut Call) {
     watch::remove(call);
-    (event.start, event.start_tid) = (call.start, call.tid);
+    (event.start, event.start_tid, event.start_faults) = (call.start, call.tid, call.faults);
     call.start = 0;
 }
 
@@ -127,6 +147,13 @@ kernel::verified_once! {
 
 #[inline(always)]
 fn judge<const MAY_SLEEP: bool>(rule: &Rule, event: &mut Event, call: &mut Call) {
+    if is_logged(rule) {
+        // A span of one thread's timeline cannot begin on another.
+        if event.start_tid == event.subject.tid {
+            flight::keep_call(event.subject.tid, event.start, event.time, call.entry);
+        }
+        return;
+    }
     let first = if setting!(has_spans) == 0 || rule.action == action::FIRE {
         !rule.has(flag::STUCK) || first_to_fire(call)
     } else {

@@ -1,7 +1,8 @@
 //! Writes the overwrite rings.
 
 use ptagent_common::flight::{
-    Cursor, PAGE_BYTES, PARKING_SLOTS, STACK_PAGES, Sched, Stack, StackHeader, WRITING, frozen_limit, sched, stack,
+    Cursor, PAGE_BYTES, PARKING_SLOTS, STACK_PAGES, Sched, Stack, StackHeader, WRITING, frozen_limit, party, sched,
+    stack,
 };
 use ptagent_common::rule::reg;
 
@@ -9,6 +10,8 @@ use crate::kernel::{self, Shared, opaque, register, shared};
 use crate::maps::{self, PARKED, SCHED, STACKS, setting};
 use crate::task::{self, Task, Thread};
 use crate::watch;
+
+const NO_SYSCALL: u64 = u64::MAX;
 
 /// Takes the next position in a ring, unless it is frozen.
 #[inline(always)]
@@ -29,13 +32,19 @@ pub fn freeze() -> Option<()> {
 }
 
 #[inline(always)]
-fn keep_sched(tid: u32, time: u64, kind: u32, syscall: i32) -> Option<()> {
+fn keep_sched(tid: u32, time: u64, kind: u8, throttled: bool, detail: [u64; 2]) -> Option<()> {
     let position = claim(&maps::control()?.sched, time)?;
     let record = maps::record(&SCHED, position as u32 & (setting!(sched_records) - 1))?;
     shared(&mut record.sequence).set(WRITING);
-    *record = Sched { sequence: WRITING, time, tid, cpu: kernel::cpu(), kind, syscall };
+    let (cpu, throttled) = (kernel::cpu() as u16, throttled.into());
+    *record = Sched { sequence: WRITING, time, tid, cpu, kind, throttled, detail };
     shared(&mut record.sequence).set(position + 1);
     Some(())
+}
+
+#[inline(always)]
+pub fn keep_call(tid: u32, start: u64, end: u64, address: u64) {
+    keep_sched(tid, end, sched::CALL, false, [start, address]);
 }
 
 #[inline(always)]
@@ -55,7 +64,8 @@ fn take_stack(record: &mut Stack, thread: Thread, time: u64, kind: u16) {
     let header = &mut record.header;
     (header.time, header.pid, header.tid, header.kind) = (time, thread.pid, thread.tid, kind);
     (header.ip, header.bp) = (register::<{ reg::RIP }>(), register::<{ reg::RBP }>());
-    header.sp = register::<{ reg::RSP }>();
+    (header.sp, header.syscall) = (register::<{ reg::RSP }>(), register::<{ reg::ORIG_RAX }>() as i64);
+    header.faults = task::faults();
     let base = header.sp & !(PAGE_BYTES as u64 - 1);
     let [first, second] = Task::current().stack_tops().map(|top| top.wrapping_sub(base) / PAGE_BYTES as u64 + 1);
     header.pages = first.min(second).min(STACK_PAGES as u64) as u32;
@@ -74,17 +84,36 @@ pub fn keep_stack(thread: Thread, time: u64, kind: u16) {
 
 /// Writes a scheduler record about a task, if it is a target's.
 #[inline(always)]
-pub fn note(task: Task, kind: u32) {
+pub fn note(task: Task, kind: u8) {
     if let Some(thread) = task.target().filter(|_| kind == sched::EXIT || !task.is_exiting()) {
-        keep_sched(thread.tid, kernel::now(), kind, -1);
+        keep_sched(thread.tid, kernel::now(), kind, false, [NO_SYSCALL, party::NONE.into()]);
     }
 }
 
+/// If a target's thread is ending a wait that will be kept, its own stack is kept too.
 #[inline(always)]
-pub fn switch_out(kind: u32) -> Option<()> {
+pub fn wake(task: Task, waker: impl FnOnce() -> u32) -> Option<()> {
+    let thread = task.target().filter(|_| !task.is_exiting())?;
+    let (time, waker) = (kernel::now(), waker());
+    keep_sched(thread.tid, time, sched::WAKE, task.is_throttled(), [NO_SYSCALL, waker.into()]);
+    let wait = &parked(thread)?.header;
+    let is_kept = wait.unreported + time.saturating_sub(wait.time) >= maps::control()?.wait_period.get();
+    keep_stack(task::current().filter(|current| is_kept && current.tid == waker)?, time, stack::WAKER);
+    Some(())
+}
+
+/// The slot that holds the stack with which a thread began to wait.
+#[inline(always)]
+fn parked(thread: Thread) -> Option<&'static mut Stack> {
+    let slot = maps::record(&PARKED, thread.tid % PARKING_SLOTS)?;
+    (slot.header.tid == thread.tid && slot.header.sequence != 0).then_some(slot)
+}
+
+#[inline(always)]
+pub fn switch_out(kind: u8) -> Option<()> {
     let thread = task::current().filter(|_| !Task::current().is_exiting())?;
-    let time = kernel::now();
-    keep_sched(thread.tid, time, kind, register::<{ reg::ORIG_RAX }>() as i32);
+    let (time, throttled) = (kernel::now(), kind == sched::PREEMPT && Task::current().is_throttled());
+    keep_sched(thread.tid, time, kind, throttled, [register::<{ reg::ORIG_RAX }>(), party::NONE.into()]);
     if maps::control()?.all_waits.get() == 0 && !watch::has_open_call(thread.tid) {
         return None;
     }
@@ -99,12 +128,8 @@ pub fn switch_out(kind: u32) -> Option<()> {
 pub fn switch_in(task: Task) -> Option<()> {
     let thread = task.target().filter(|_| !task.is_exiting())?;
     let time = kernel::now();
-    keep_sched(thread.tid, time, sched::RUN, -1);
-
-    let slot = maps::record(&PARKED, thread.tid % PARKING_SLOTS)?;
-    if slot.header.tid != thread.tid || slot.header.sequence == 0 {
-        return None;
-    }
+    keep_sched(thread.tid, time, sched::RUN, false, [NO_SYSCALL, Task::current().as_party().into()]);
+    let slot = parked(thread)?;
     lock(&mut slot.header)?;
     slot.header.unreported += time.saturating_sub(slot.header.time);
     if maps::control().is_some_and(|control| slot.header.unreported >= control.wait_period.get()) {

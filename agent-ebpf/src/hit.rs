@@ -1,7 +1,7 @@
 //! Decides whether a hit becomes a snapshot, and tells the agent.
 
 use ptagent_common::call::Observed;
-use ptagent_common::control::{Control, HALT_MESSAGE, Hit, MAX_PENDING_HITS};
+use ptagent_common::control::{Control, HALT_MESSAGE, Hit, MAX_PENDING_HITS, UNKNOWN_FAULTS};
 use ptagent_common::flight::stack;
 use zerocopy::IntoBytes;
 
@@ -9,7 +9,7 @@ use crate::calls::Event;
 use crate::flight;
 use crate::kernel::{self, Shared};
 use crate::maps::{self, HITS, setting};
-use crate::task::{Task, Thread};
+use crate::task::{self, Task, Thread};
 
 const MINUS_ONE: u64 = u64::MAX;
 
@@ -53,6 +53,8 @@ pub fn fire(event: &Event, observed: &Observed) {
     let hit = unsafe { entry.assume_init_mut() };
     (hit.time, hit.start, hit.number, hit.cpu) = (event.time, event.start, event.number, kernel::cpu());
     (hit.pid, hit.tid, hit.start_tid) = (subject.pid, subject.tid, event.start_tid);
+    let on_one_thread = is_current && event.start != 0 && event.start_tid == subject.tid;
+    hit.faults = if on_one_thread { task::faults() - event.start_faults } else { UNKNOWN_FAULTS };
     (hit.rule, hit.running) = (event.rule, event.running.into());
     hit.halted = (setting!(halt_on_hit) != 0 && is_current && control.halts.get() != 0).into();
     if hit.halted != 0 {

@@ -55,6 +55,32 @@ pub fn any_register(index: u8) -> u64 {
     if index < reg::COUNT { read_kernel(user_registers().wrapping_add(index.into()) as u64) } else { 0 }
 }
 
+/// A word of the current `task_struct`, read without a helper. The verifier must know the offset.
+#[inline(always)]
+pub fn own_task_word(offset: u32) -> u64 {
+    // SAFETY: the verifier checks the offset against the structure.
+    unsafe { helpers::bpf_get_current_task_btf().byte_add(offset as usize).cast::<u64>().read_volatile() }
+}
+
+/// Whether the program is running in a system call of the current thread, and not in an interrupt that came meanwhile.
+/// An interrupt of user code is in no system call, and one of kernel code has a stack of its own.
+#[inline(always)]
+pub fn in_own_syscall(context: &impl EbpfContext, stack_base: u64) -> bool {
+    let here = context.as_ptr() as u64;
+    register::<{ reg::ORIG_RAX }>() as i64 >= 0 && here >= stack_base && here < user_registers() as u64
+}
+
+/// Keeps a program's variables on the kernel's stack. From Linux 6.13 a program gets one stack for each CPU unless it
+/// has a tail call in it, though the kernel may start a uprobe's or a test run's program on a CPU where it is already
+/// under way. The two runs then overwrite each other's pointers, and the kernel faults.
+#[inline(always)]
+pub fn forgo_private_stack(never: u32) {
+    if never != 0 {
+        // SAFETY: it is never reached, and the verifier takes it out once it has chosen the stack.
+        unsafe { helpers::bpf_tail_call(core::ptr::null_mut(), core::ptr::null_mut(), 0) };
+    }
+}
+
 /// Gives zeros if the address is bad.
 #[inline(always)]
 pub fn read_kernel<T: FromBytes>(address: u64) -> T {

@@ -23,7 +23,8 @@ use ptagent_common::flight::{sched, stack};
 use ptagent_common::probe::Probe;
 use ptagent_common::rule::reg;
 
-use kernel::word;
+use kernel::{forgo_private_stack, word};
+use maps::setting;
 use task::Task;
 
 #[inline(always)]
@@ -35,6 +36,7 @@ fn cookie(context: &impl EbpfContext) -> u64 {
 /// Sleepable, so that an argument on a page that is not resident can be read.
 #[uprobe(sleepable)]
 pub fn probe(context: ProbeContext) -> u32 {
+    forgo_private_stack(setting!(never));
     let (sp, flags) = (word(&context, reg::RSP.into()), word(&context, reg::FLAGS.into()));
     sites::uprobe(Probe::from_cookie(cookie(&context)), sp, flags);
     0
@@ -49,12 +51,14 @@ pub fn lazy_exit(context: PerfEventContext) -> u32 {
 
 #[raw_tracepoint]
 pub fn sys_enter(context: RawTracePointContext) -> i32 {
+    forgo_private_stack(setting!(never));
     sites::syscall_entry(word(&context, 1));
     0
 }
 
 #[raw_tracepoint]
 pub fn sys_exit(_: RawTracePointContext) -> i32 {
+    forgo_private_stack(setting!(never));
     sites::syscall_exit();
     0
 }
@@ -65,11 +69,12 @@ pub fn signal_generate(context: RawTracePointContext) -> i32 {
     0
 }
 
+/// The cookie is the kind of stack.
 #[perf_event]
 pub fn sample(context: PerfEventContext) -> u32 {
-    let from_user = word(&context, reg::CS.into()) & 3 != 0;
+    let mode = if word(&context, reg::CS.into()) & 3 == 0 { stack::IN_KERNEL } else { 0 };
     if let Some(thread) = task::current() {
-        flight::keep_stack(thread, kernel::now(), if from_user { stack::SAMPLE } else { stack::KERNEL_SAMPLE });
+        flight::keep_stack(thread, kernel::now(), cookie(&context) as u16 | mode);
     }
     0
 }
@@ -84,7 +89,7 @@ pub fn sched_switch(context: RawTracePointContext) -> i32 {
 
 #[raw_tracepoint]
 pub fn sched_waking(context: RawTracePointContext) -> i32 {
-    flight::note(Task(word(&context, 0)), sched::WAKE);
+    flight::wake(Task(word(&context, 0)), || task::waker(&context));
     0
 }
 
@@ -106,9 +111,10 @@ pub fn sched_process_exit(_: RawTracePointContext) -> i32 {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 pub fn run_command(context: *mut core::ffi::c_void) -> u32 {
+    forgo_private_stack(setting!(never));
     let context = RawTracePointContext::new(context);
     match word(&context, 0) {
-        command::LEARN_NAMESPACE => task::learn_namespace(),
+        command::LEARN_NAMESPACE => task::learn_namespace(word(&context, 1)),
         command::MARK_RUNNING => flight::note(Task::current(), sched::RUNNING),
         command::JUDGE_STUCK => {
             let key = zerocopy::transmute!([word(&context, 1), word(&context, 2), word(&context, 3)]);

@@ -3,12 +3,15 @@
 use aya_ebpf::helpers::generated::{bpf_get_current_pid_tgid, bpf_get_current_task};
 use aya_ebpf::programs::RawTracePointContext;
 use ptagent_common::MAX_PROCESSES;
+use ptagent_common::flight::party;
 use zerocopy::FromBytes;
 
-use crate::kernel::{Shared, read_kernel};
+use crate::kernel::{self, Shared, read_kernel};
 use crate::maps::{self, TARGETS, setting};
 
+const PF_IDLE: u32 = 2;
 const PF_EXITING: u32 = 4;
+const PF_KTHREAD: u32 = 0x20_0000;
 const TS_COMPAT: u32 = 2;
 
 /// The address of a `task_struct`.
@@ -46,6 +49,28 @@ impl Task {
     #[inline(always)]
     pub fn is_exiting(self) -> bool {
         self.field::<u32>(setting!(offsets.task_flags)) & PF_EXITING != 0
+    }
+
+    /// Whether its cgroup, or one above that, has used up its quota on the task's CPU.
+    #[inline(always)]
+    pub fn is_throttled(self) -> bool {
+        let throttles = u64::from(setting!(offsets.run_queue_throttles));
+        throttles != 0 && read_kernel::<u32>(self.field::<u64>(setting!(offsets.task_run_queue)) + throttles) != 0
+    }
+
+    /// Its thread id if it is a target's, and otherwise what kind of [`party`] it is.
+    #[inline(never)]
+    pub fn as_party(self) -> u32 {
+        let flags: u32 = self.field(setting!(offsets.task_flags));
+        if flags & (PF_IDLE | PF_KTHREAD) != 0 {
+            return if flags & PF_IDLE != 0 { party::IDLE } else { party::KERNEL };
+        }
+        let (Some(thread), Some(control)) = (self.ids(|| self.root_ids()), maps::control()) else { return party::NONE };
+        match is_target(&thread) {
+            true => thread.tid,
+            false if u64::from(thread.pid) == control.agent_pid.get() => party::AGENT,
+            false => party::PROCESS,
+        }
     }
 
     /// Whether the system call in progress has an i386 number.
@@ -125,11 +150,30 @@ pub fn current() -> Option<Thread> {
     Task::current().ids(root_ids).filter(is_target)
 }
 
+/// How many page faults the current thread has ever had.
 #[inline(always)]
-pub fn learn_namespace() {
+pub fn faults() -> u64 {
+    kernel::own_task_word(setting!(offsets.task_minor_faults))
+        + kernel::own_task_word(setting!(offsets.task_major_faults))
+}
+
+/// Who is waking a thread: the current one, unless it only happens to be where an interrupt came.
+#[inline(always)]
+pub fn waker(context: &RawTracePointContext) -> u32 {
+    let current = Task::current();
+    match current.as_party() {
+        party::IDLE | party::KERNEL => party::KERNEL,
+        party if kernel::in_own_syscall(context, current.field(setting!(offsets.task_stack))) => party,
+        _ => party::KERNEL,
+    }
+}
+
+#[inline(always)]
+pub fn learn_namespace(agent_pid: u64) {
     let (pid, level) = Task::current().level();
     if let Some(control) = maps::control() {
         control.namespace.set(upid(pid, level).namespace);
+        control.agent_pid.set(agent_pid);
         control.namespace_level.set(level);
     }
 }

@@ -56,6 +56,10 @@ pub struct Call {
     pub return_address: u64,
     /// Swapped from zero by whichever fires first, the watchdog or the exit.
     pub fired: u64,
+    /// How many page faults its thread had had when it began.
+    pub faults: u64,
+    /// The address of the entry probe, if the call is only to be logged.
+    pub entry: u64,
     pub tid: u32,
     pub rule: u16,
     /// The call's place in its thread's [`Bucket`], or [`UNWATCHED`].

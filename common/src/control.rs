@@ -37,6 +37,10 @@ pub struct Settings {
     pub freeze_on_hit: u32,
     /// Whether a hit may halt Intel PT. See [`Control::halts`].
     pub halt_on_hit: u32,
+    /// The calls of the triggers from this one on are logged, not judged.
+    pub first_logged: u32,
+    /// Always zero, which the compiler does not know.
+    pub never: u32,
 }
 
 /// Where fields lie in the running kernel's structures.
@@ -52,6 +56,12 @@ pub struct Offsets {
     pub task_thread_pid: u32,
     pub task_status: u32,
     pub task_fsbase: u32,
+    pub task_stack: u32,
+    pub task_minor_faults: u32,
+    pub task_major_faults: u32,
+    /// These two are zero in a kernel that has no CPU quotas.
+    pub task_run_queue: u32,
+    pub run_queue_throttles: u32,
     pub mm_start_stack: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,
@@ -64,6 +74,7 @@ pub struct Control {
     /// The depth and kernel address of the agent's PID namespace, in which every id is given.
     pub namespace_level: AtomicU64,
     pub namespace: AtomicU64,
+    pub agent_pid: AtomicU64,
     /// A thread's waits are kept, with their stacks, once for each this many nanoseconds of them.
     pub wait_period: AtomicU64,
     /// Nonzero if stacks are taken for every wait, not only for those within a watched call.
@@ -80,7 +91,7 @@ pub struct Control {
     /// Hits before this time are suppressed.
     pub quiet_until: AtomicU64,
     /// Keeps the cursors, which every CPU writes, off the cache lines that are only read.
-    pub padding: [u64; 6],
+    pub padding: [u64; 5],
 
     pub sched: Cursor,
     pub stacks: Cursor,
@@ -118,6 +129,8 @@ pub struct Stats {
     pub histogram: [AtomicU64; histogram::BUCKETS],
 }
 
+pub const UNKNOWN_FAULTS: u64 = u64::MAX;
+
 /// Sent through the hit ring buffer.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -125,6 +138,8 @@ pub struct Hit {
     pub time: u64,
     /// Zero if nothing was timed.
     pub start: u64,
+    /// The page faults in the call, or [`UNKNOWN_FAULTS`].
+    pub faults: u64,
     pub pid: u32,
     pub tid: u32,
     pub start_tid: u32,
@@ -150,7 +165,7 @@ pub struct SiteRequest {
 
 /// The first argument of the program that the agent runs directly.
 pub mod command {
-    /// Note the caller's PID namespace as the agent's.
+    /// Note that the caller is the agent, and its PID namespace.
     pub const LEARN_NAMESPACE: u64 = 0;
     /// If a target is running on this CPU, write a scheduler record that says so.
     pub const MARK_RUNNING: u64 = 1;

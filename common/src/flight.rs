@@ -36,33 +36,54 @@ pub fn frozen_limit(head: u64, records: u32) -> u64 {
 
 /// Values of [`Sched::kind`].
 pub mod sched {
-    pub const RUN: u32 = 1;
-    pub const PREEMPT: u32 = 2;
-    pub const BLOCK: u32 = 3;
-    pub const WAKE: u32 = 4;
-    pub const EXIT: u32 = 5;
+    /// The other party is the one that had the CPU until then.
+    pub const RUN: u8 = 1;
+    pub const PREEMPT: u8 = 2;
+    pub const BLOCK: u8 = 3;
+    /// The other party is the one that woke it.
+    pub const WAKE: u8 = 4;
+    pub const EXIT: u8 = 5;
     /// It was found on the CPU when the agent looked.
-    pub const RUNNING: u32 = 6;
+    pub const RUNNING: u8 = 6;
+    /// A call that `--calls` names has returned.
+    pub const CALL: u8 = 7;
 }
 
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+/// The other party to a scheduler record, where it is not a target's thread. These are above every thread id.
+pub mod party {
+    pub const NONE: u32 = 0;
+    pub const PROCESS: u32 = u32::MAX;
+    /// An interrupt, or one of the kernel's own threads.
+    pub const KERNEL: u32 = u32::MAX - 1;
+    pub const IDLE: u32 = u32::MAX - 2;
+    pub const AGENT: u32 = u32::MAX - 3;
+}
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Sched {
     pub sequence: u64,
     pub time: u64,
     pub tid: u32,
-    pub cpu: u32,
-    pub kind: u32,
-    /// Negative outside a system call.
-    pub syscall: i32,
+    pub cpu: u16,
+    pub kind: u8,
+    /// Nonzero if its cgroup has used up its CPU quota.
+    pub throttled: u8,
+    /// For a call, when it began and an address in its function. For any other kind, the system call, which is negative
+    /// outside one, and the other party: a thread id, or one of [`party`].
+    pub detail: [u64; 2],
 }
 
 /// Values of [`StackHeader::kind`].
 pub mod stack {
     pub const SAMPLE: u16 = 1;
-    pub const KERNEL_SAMPLE: u16 = 2;
     pub const WAIT: u16 = 3;
     pub const HIT: u16 = 4;
+    /// That of a thread as it woke another.
+    pub const WAKER: u16 = 5;
+    /// Bits that are added to [`SAMPLE`]: it interrupted kernel code, and it is one of a burst.
+    pub const IN_KERNEL: u16 = 1 << 8;
+    pub const BURST: u16 = 1 << 9;
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -73,6 +94,10 @@ pub struct StackHeader {
     pub ip: u64,
     pub sp: u64,
     pub bp: u64,
+    /// Negative outside a system call.
+    pub syscall: i64,
+    /// How many page faults the thread has ever had.
+    pub faults: u64,
     pub pid: u32,
     pub tid: u32,
     pub kind: u16,

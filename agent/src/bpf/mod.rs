@@ -16,6 +16,7 @@ use aya_log::EbpfLogger;
 use perf_event::Builder;
 use ptagent_common::call::{BUCKETS, Bucket, Call, CallKey};
 use ptagent_common::control::{Control, SHARDS, Settings, Stats, command};
+use ptagent_common::flight::stack;
 use ptagent_common::pattern::Pattern;
 use ptagent_common::rule::Rule;
 use ptagent_common::{MAX_RULES_PER_NUMBER, RuleList};
@@ -36,6 +37,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ptagent.bpf.o");
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Needs {
     pub triggers: usize,
+    /// How many of them, at the end, are from `--calls`.
+    pub logged: usize,
     pub uprobes: bool,
     pub syscalls: bool,
     pub signals: bool,
@@ -53,6 +56,7 @@ pub struct Needs {
 #[derive(Clone, Copy)]
 pub enum PerfProgram {
     Sample,
+    Burst,
     /// For a breakpoint on a `ret` of this rule's function.
     LazyExit(u16),
 }
@@ -99,6 +103,8 @@ impl Kernel {
             reads_values: needs.reads_values.into(),
             freeze_on_hit: needs.freeze_on_hit.into(),
             halt_on_hit: needs.halt_on_hit.into(),
+            first_logged: if needs.logged == 0 { u32::MAX } else { (needs.triggers - needs.logged) as u32 },
+            never: 0,
         };
         let shards = needs.triggers.max(1) as u32 * SHARDS;
         let mut ebpf = loader
@@ -115,7 +121,7 @@ impl Kernel {
 
         let control = SharedArray::<Control>::map(map_fd(&ebpf, "CONTROL")?, 1)?;
         rings::thaw(&control[0]);
-        run(&ebpf, &[command::LEARN_NAMESPACE], None)?;
+        run(&ebpf, &[command::LEARN_NAMESPACE, std::process::id().into()], None)?;
         programs::attach_tracepoints(&mut ebpf, needs)?;
 
         let stats = SharedArray::map(map_fd(&ebpf, "STATS")?, shards)?;
@@ -172,7 +178,8 @@ impl Kernel {
     /// Opens an event that runs the program until the returned link is closed.
     pub fn attach_perf(&self, program: PerfProgram, event: &Builder) -> std::io::Result<OwnedFd> {
         let (program, cookie) = match program {
-            PerfProgram::Sample => (programs::SAMPLE, 0),
+            PerfProgram::Sample => (programs::SAMPLE, stack::SAMPLE.into()),
+            PerfProgram::Burst => (programs::SAMPLE, (stack::SAMPLE | stack::BURST).into()),
             PerfProgram::LazyExit(rule) => (programs::LAZY_EXIT, rule.into()),
         };
         let program = programs::perf_program(&self.ebpf, program).ok_or(std::io::ErrorKind::Unsupported)?;

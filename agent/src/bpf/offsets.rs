@@ -12,12 +12,14 @@ pub fn read() -> Result<Offsets> {
         format!("cannot read {BTF_PATH}; mount sysfs, and use a kernel built with CONFIG_DEBUG_INFO_BTF")
     })?;
     let btf = Btf::index(&bytes).with_context(|| format!("{BTF_PATH} is in a form that ptagent does not know"))?;
-    let [task, mm, pid] = ["task_struct", "mm_struct", "pid"].map(|name| btf.structure(name));
+    let [task, mm, pid, run_queue] = ["task_struct", "mm_struct", "pid", "cfs_rq"].map(|name| btf.structure(name));
     let field = |structure: Option<usize>, path: &str| {
         let step = |(id, offset), name| btf.member(id, name).map(|(id, inner)| (id, offset + inner));
         let found = structure.and_then(|id| path.split('.').try_fold((id, 0), step));
         found.map(|(_, offset)| offset).with_context(|| format!("this kernel has no field {path}; upgrade ptagent"))
     };
+    let quotas = field(task, "se.cfs_rq").and_then(|queue| Ok((queue, field(run_queue, "throttle_count")?)));
+    let (task_run_queue, run_queue_throttles) = quotas.unwrap_or_default();
     Ok(Offsets {
         task_flags: field(task, "flags")?,
         task_pid: field(task, "pid")?,
@@ -28,6 +30,11 @@ pub fn read() -> Result<Offsets> {
         task_thread_pid: field(task, "thread_pid")?,
         task_status: field(task, "thread_info.status")?,
         task_fsbase: field(task, "thread.fsbase")?,
+        task_stack: field(task, "stack")?,
+        task_minor_faults: field(task, "min_flt")?,
+        task_major_faults: field(task, "maj_flt")?,
+        task_run_queue,
+        run_queue_throttles,
         mm_start_stack: field(mm, "start_stack")?,
         pid_level: field(pid, "level")?,
         pid_numbers: field(pid, "numbers")?,

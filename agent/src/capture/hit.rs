@@ -1,7 +1,7 @@
 //! Puts a hit from the kernel into the user's terms.
 
 use ptagent_common::call::{Observed, TEXT_BYTES};
-use ptagent_common::control::Hit;
+use ptagent_common::control::{Hit, UNKNOWN_FAULTS};
 use ptagent_common::histogram;
 use ptagent_snapshot::{self as snapshot, Site, SiteKind, Usual, Value};
 use ptagent_trigger::{EventKind, Format, Trigger, ValueName};
@@ -40,6 +40,7 @@ pub fn describe(
         start_tid: start.map(|_| hit.start_tid).filter(|&tid| tid != hit.tid),
         running: hit.running != 0,
         values: entry.compiled.values.iter().filter_map(|name| value(name, entry, hit)).collect(),
+        page_faults: Some(hit.faults).filter(|&faults| faults != UNKNOWN_FAULTS),
         usual: counts.filter(|_| start.is_some()).and_then(|counts| usual(counts, hit)),
     }
 }

@@ -36,10 +36,22 @@ fn unwind(raw: Vec<RawStack>, end: u64, processes: &Processes, vdso: Option<&Con
         let kind = match header.kind {
             stack::WAIT => StackKind::Wait,
             stack::HIT => StackKind::Hit,
+            stack::WAKER => StackKind::Waker,
             _ => StackKind::Sample,
         };
-        let (time, tid, in_kernel) = (header.time, header.tid, header.kind == stack::KERNEL_SAMPLE);
-        Some((header.pid, snapshot::Stack { time, tid, kind: kind.into(), frames, truncated, in_kernel }))
+        let in_kernel = header.kind & stack::IN_KERNEL != 0;
+        let stack = snapshot::Stack {
+            time: header.time,
+            tid: header.tid,
+            kind: kind.into(),
+            frames,
+            truncated,
+            in_kernel,
+            syscall: header.syscall.try_into().ok().filter(|_| in_kernel),
+            faults: Some(header.faults),
+            burst: header.kind & stack::BURST != 0,
+        };
+        Some((header.pid, stack))
     };
     let mut stacks = Vec::from_iter(raw.into_iter().filter_map(unwind));
     stacks.sort_by_key(|(_, stack)| (stack.time, stack.tid));
@@ -50,11 +62,16 @@ fn unwind(raw: Vec<RawStack>, end: u64, processes: &Processes, vdso: Option<&Con
 impl Capture {
     /// Files that the snapshot needs are put where all the snapshots in `directory` can share them.
     pub fn into_snapshot(self, directory: &Path, vdso: Option<&Contents>) -> std::io::Result<Snapshot> {
-        let Self { frozen, hit, mut processes, probes } = self;
+        let Self { mut frozen, hit, mut processes, probes } = self;
         let Frozen { window, time, .. } = frozen;
         let owners = processes.values().flat_map(|process| process.threads.keys().map(move |&tid| (tid, process)));
         let owners = FxHashMap::from_iter(owners);
-        let sched = schedule::normalize(frozen.sched, &window, |tid| Some(owners.get(&tid)?.watched.start));
+        let sched = schedule::normalize(&mut frozen.sched, &window, |tid| Some(owners.get(&tid)?.watched.start));
+        let calls = schedule::calls(&frozen.sched, &window);
+        let mut modules = Modules::default();
+        for call in &calls {
+            modules.need(owners.get(&call.tid).and_then(|process| process.mapping_at(call.address, call.start)));
+        }
         let stacks = unwind(frozen.stacks.records, time, &processes, vdso);
 
         let mut active = FxHashSet::from_iter(sched.iter().filter_map(|record| Some(owners.get(&record.tid)?.pid)));
@@ -63,7 +80,7 @@ impl Capture {
             processes.retain(|pid, _| active.contains(pid));
         }
 
-        let (mut blobs, mut modules) = (Blobs::default(), Modules::default());
+        let mut blobs = Blobs::default();
         for (pid, stack) in &stacks {
             stack.frames.iter().for_each(|&address| modules.need(processes[pid].mapping_at(address, stack.time)));
         }
@@ -88,11 +105,12 @@ impl Capture {
             modules: modules.store(directory, vdso, &probes, &mut blobs)?,
             pt,
             stacks_since: frozen.stacks.since,
+            sample_cost: frozen.sample_cost,
         };
         if has_kernel {
             kernel::add_to(&mut manifest, directory)?;
         }
         let stacks = stacks.into_iter().map(|(_, stack)| stack).collect();
-        Ok(Snapshot { manifest, records: Records { sched, stacks }, blobs })
+        Ok(Snapshot { manifest, records: Records { sched, stacks, calls }, blobs })
     }
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -15,9 +15,9 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use zerocopy::FromBytes;
 
-use super::Recorder;
 use super::history::History;
 use super::pt::PtCopy;
+use super::{Recorder, sampler};
 use crate::bpf::Kernel;
 use crate::bpf::rings::{self, Copied, RawStack};
 use crate::{host, sys};
@@ -39,6 +39,7 @@ pub struct Frozen {
     pub sched: Vec<Sched>,
     pub stacks: Copied<RawStack>,
     pub pt: Option<PtCopy>,
+    pub sample_cost: Option<u64>,
 }
 
 /// Wakes the thread.
@@ -76,6 +77,7 @@ struct Worker {
     history: History,
     bell: Arc<Bell>,
     clock_read: u64,
+    sample_cost: Arc<OnceLock<u64>>,
     frozen: UnboundedSender<Result<Frozen>>,
 }
 
@@ -91,8 +93,23 @@ impl Freezer {
         let bell = Arc::new(Bell { event, overdue_until: AtomicU64::new(0) });
         let ((requests, requested), (sender, frozen)) = (mpsc::channel(), unbounded_channel());
         let cpus = host::online_cpus()?;
-        let mut worker =
-            Worker { kernel, recorder, after, cpus, history, bell: bell.clone(), clock_read: 0, frozen: sender };
+        let sample_cost = Arc::new(OnceLock::new());
+        if recorder.pt().is_none() {
+            let (kernel, cost) = (kernel.clone(), sample_cost.clone());
+            std::thread::Builder::new()
+                .spawn(move || sampler::measure_cost(&kernel).map(|measured| cost.set(measured)))?;
+        }
+        let mut worker = Worker {
+            kernel,
+            recorder,
+            after,
+            cpus,
+            history,
+            bell: bell.clone(),
+            clock_read: 0,
+            sample_cost,
+            frozen: sender,
+        };
         let (ready, is_ready) = mpsc::channel();
         std::thread::Builder::new().name("freezer".into()).spawn(move || {
             let _ = ready.send(sys::process::set_real_time(true));
@@ -190,6 +207,15 @@ impl Worker {
         let window = self.history.window(control, &sched, hit.map_or(time, |hit| hit.time), time);
         paused.transpose().context("cannot pause Intel PT")?;
         let pt = pt.transpose().context("cannot resume Intel PT")?;
-        Ok(Frozen { hit, time, wall_time, window, sched: sched.records, stacks, pt })
+        Ok(Frozen {
+            hit,
+            time,
+            wall_time,
+            window,
+            sched: sched.records,
+            stacks,
+            pt,
+            sample_cost: self.sample_cost.get().copied(),
+        })
     }
 }

@@ -8,7 +8,6 @@ use rustc_hash::FxHashMap;
 use crate::bpf::Kernel;
 use crate::recorder::sampler;
 
-const SHORTEST_PERIOD: u64 = 100_000;
 /// The period quadruples whenever a call has lasted this many, so that a long call's start stays in the ring.
 const SAMPLES_PER_PERIOD: u64 = 256;
 const MAX_THREADS: usize = 16;
@@ -26,7 +25,7 @@ pub struct Bursts<'a> {
 }
 
 fn period(age: u64) -> Option<u64> {
-    let periods = std::iter::successors(Some(SHORTEST_PERIOD), |period| Some(period * 4));
+    let periods = std::iter::successors(Some(sampler::DENSE_PERIOD), |period| Some(period * 4));
     periods.take_while(|&period| period < sampler::SPARSE_PERIOD).find(|period| age < period * SAMPLES_PER_PERIOD)
 }
 

@@ -29,6 +29,9 @@ pub struct Manifest {
     pub pt: Option<Pt>,
     /// Stack samples and waits from before this time have been overwritten.
     pub stacks_since: u64,
+    /// Nanoseconds that one stack sample takes from its thread, as measured on the host.
+    #[serde(default)]
+    pub sample_cost: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,6 +59,9 @@ pub struct Hit {
     pub values: Vec<Value>,
     /// Present if every call so far was timed.
     pub usual: Option<Usual>,
+    /// How many page faults the call had. Present if it began and ended on one thread.
+    #[serde(default)]
+    pub page_faults: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,9 @@ pub struct Records {
     /// In time order.
     #[prost(message, repeated, tag = "2")]
     pub stacks: Vec<Stack>,
+    /// In the order in which they ended.
+    #[prost(message, repeated, tag = "3")]
+    pub calls: Vec<Call>,
 }
 
 /// A change in what the scheduler does with a target thread.
@@ -27,6 +30,46 @@ pub struct Sched {
     /// For `Block`, the x86-64 number of the system call. There is none for a page fault.
     #[prost(uint32, optional, tag = "5")]
     pub syscall: Option<u32>,
+    /// For `Wake`, who woke it. For `Run`, who had the CPU until then.
+    #[prost(enumeration = "Party", tag = "6")]
+    pub party: i32,
+    /// For `Wake`, the thread, if the party is a target.
+    #[prost(uint32, optional, tag = "7")]
+    pub waker: Option<u32>,
+    /// The same for `Run`.
+    #[prost(uint32, optional, tag = "8")]
+    pub predecessor: Option<u32>,
+    /// For `Preempt` and `Wake`: its cgroup had used up its CPU quota.
+    #[prost(bool, tag = "9")]
+    pub throttled: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, prost::Enumeration)]
+#[repr(i32)]
+pub enum Party {
+    Unknown = 0,
+    Target = 1,
+    /// A process that is no target.
+    Process = 2,
+    /// An interrupt, or one of the kernel's own threads.
+    Kernel = 3,
+    Idle = 4,
+    /// ptagent itself.
+    Agent = 5,
+}
+
+/// A call of a function that `--calls` names, from probe to probe.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct Call {
+    #[prost(uint32, tag = "1")]
+    pub tid: u32,
+    #[prost(uint64, tag = "2")]
+    pub start: u64,
+    #[prost(uint64, tag = "3")]
+    pub end: u64,
+    /// Within the function.
+    #[prost(uint64, tag = "4")]
+    pub address: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -65,6 +108,15 @@ pub struct Stack {
     /// For a sample: the thread was running kernel code on behalf of these frames.
     #[prost(bool, tag = "6")]
     pub in_kernel: bool,
+    /// For a sample in the kernel: the system call, if it was in one.
+    #[prost(uint32, optional, tag = "7")]
+    pub syscall: Option<u32>,
+    /// How many page faults the thread had had. One that is under way is not counted yet.
+    #[prost(uint64, optional, tag = "8")]
+    pub faults: Option<u64>,
+    /// For a sample: it was taken because a call was overdue.
+    #[prost(bool, tag = "9")]
+    pub burst: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -79,4 +131,6 @@ pub enum StackKind {
     Wait = 2,
     /// Taken when the trigger fired.
     Hit = 3,
+    /// Taken as the thread woke another whose wait has a stack, with the time of that `Wake` record.
+    Waker = 4,
 }

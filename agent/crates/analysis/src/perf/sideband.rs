@@ -122,7 +122,7 @@ impl Sideband {
         if time != 0 && tid != u32::MAX {
             self.threads.entry(tid).or_insert_with(|| (pid, name.to_owned()));
             let syscall = (kind == SchedKind::Block).then_some(UNKNOWN_SYSCALL);
-            self.sched.push(Sched { time, tid, cpu, kind: kind.into(), syscall });
+            self.sched.push(Sched { time, tid, cpu, kind: kind.into(), syscall, ..Sched::default() });
         }
     }
 

@@ -88,7 +88,14 @@ pub fn hit(start: u64, time: u64) -> Hit {
 
 pub fn sched(time: u64, tid: u32, cpu: u32, kind: SchedKind) -> Sched {
     const FUTEX: u32 = 202;
-    Sched { time, tid, cpu, kind: kind.into(), syscall: (kind == SchedKind::Block).then_some(FUTEX) }
+    Sched {
+        time,
+        tid,
+        cpu,
+        kind: kind.into(),
+        syscall: (kind == SchedKind::Block).then_some(FUTEX),
+        ..Sched::default()
+    }
 }
 
 /// A stack of thread 1, from names such as `main f g`. It is truncated if they begin with `..`.
