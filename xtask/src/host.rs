@@ -16,6 +16,7 @@ use crate::cache;
 /// when it came from elsewhere.
 const PACKAGES: &[(&str, Option<&str>)] = &[
     ("binutils", Some("objcopy")),
+    ("ca-certificates", None),
     ("catatonit", Some("catatonit")),
     ("chromium", Some("chromium")),
     ("cppcheck", Some("cppcheck")),
@@ -26,6 +27,8 @@ const PACKAGES: &[(&str, Option<&str>)] = &[
     ("g++", Some("g++")),
     ("golang-go", Some("go")),
     ("libipt-dev", None),
+    // The static binary needs its archive.
+    ("liblzma-dev", None),
     ("lld", Some("ld.lld")),
     ("nodejs", Some("node")),
     ("npm", Some("npm")),

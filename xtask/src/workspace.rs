@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
+const JSON: &str = "--message-format=json-render-diagnostics";
+
 /// Both paths are canonical, so they mean the same inside the virtual machine.
 pub struct Workspace {
     pub root: PathBuf,
@@ -40,17 +42,29 @@ impl Workspace {
         Ok(sh)
     }
 
-    /// Builds the release binary, and returns it.
+    /// Builds the release binary, and returns it. It is static, and the one that is tested, measured and shipped.
     pub fn build_ptagent(&self) -> Result<PathBuf> {
         let sh = self.shell()?;
-        artifacts(cmd!(sh, "cargo build --release --package ptagent"))?.file("bin", "ptagent")
+        // Only the final link differs, so the dependencies are those of any release build.
+        let build = cmd!(sh, "cargo rustc {JSON} --release --package ptagent --bin ptagent");
+        messages(build.args(["--", "-Ctarget-feature=+crt-static"]))?.file("bin", "ptagent")
     }
 }
 
 /// Runs a cargo build and returns the main file of each of its targets, by name.
 pub fn artifacts(build: Cmd) -> Result<Artifacts> {
+    messages(build.arg(JSON))
+}
+
+fn messages(build: Cmd) -> Result<Artifacts> {
     let shown = build.to_string();
-    let mut build = Command::from(build.arg("--message-format=json-render-diagnostics"));
+    let mut build = Command::from(build);
+    // `cargo run` has set these for xtask. ring's build script would take them for a change, and compile all again.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_MANIFEST_", "CARGO_PKG_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            build.env_remove(name);
+        }
+    }
     let output = build.stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "`{shown}` failed");
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();

@@ -1,6 +1,7 @@
 //! Arms the triggers in the targets, and keeps them armed as the targets change.
 
 pub mod cost;
+mod ifunc;
 mod links;
 pub mod plan;
 pub mod rules;

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use ptagent_analysis::printable;
 use ptagent_common::rule::{action, flag};
-use ptagent_trigger::{EventKind, Ifunc, Placement, Trigger};
+use ptagent_trigger::{EventKind, Placement, Trigger};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::ifunc::chosen_implementation;
 use crate::bpf::Needs;
 use crate::exit::BadInput;
-use crate::target::files::{FileId, Files, MappedFile};
-use crate::target::process::{Process, read_word};
+use crate::target::files::{FileId, MappedFile};
+use crate::target::process::Process;
 
 /// How many of a file's unusable matches are named.
 const MAX_SKIPS_SHOWN: usize = 10;
@@ -136,21 +137,4 @@ impl Planner {
 /// Whether the placement's own exits end a timed call, so that they could be armed lazily instead.
 pub fn times_own_calls(placement: &Placement) -> bool {
     placement.compiled.rule.has(flag::AT_EXIT) && placement.compiled.rule.action == action::FIRE
-}
-
-/// Reads which implementation the dynamic loader chose for an IFUNC. A command that has not started has chosen none,
-/// but it will choose as the agent's own process has, if that runs the same file.
-fn chosen_implementation(ifunc: &Ifunc, file: &MappedFile, process: &Process) -> Option<u64> {
-    let chosen_in = |process: &Process| {
-        let now = crate::sys::now();
-        let bias = process.address_of(file, ifunc.resolver, now)?.wrapping_sub(file.address_of(ifunc.resolver)?);
-        ifunc.slots.iter().find_map(|&slot| {
-            let address =
-                read_word(process.pid, bias.wrapping_add(slot)).ok().filter(|&it| Some(it) != file.word_at(slot))?;
-            let mapping = process.mapping_at(address, now).filter(|it| it.file().is_some_and(|it| it.id == file.id))?;
-            Some(mapping.offset_of(address))
-        })
-    };
-    let own = || Process::scan(std::process::id(), &mut Files::new(&[])).ok();
-    chosen_in(process).or_else(|| chosen_in(&own()?))
 }

@@ -16,7 +16,7 @@ use self::tally::Tally;
 use crate::host::{self, variable};
 use crate::vm::{self, Job, Kernel, Machine};
 use crate::workspace::{Workspace, artifacts};
-use crate::{perfetto, servers};
+use crate::{image, perfetto, servers};
 
 /// The test binaries of `ptagent-tests` that run on the host.
 const ON_HOST: &[&str] = &["offline", "live", "causes", "symbols", "formats", "service", "sidecar"];
@@ -72,6 +72,7 @@ fn run_suites(workspace: &Workspace, args: &Args, tally: &mut Tally) -> Result<(
     let engine = perfetto::ensure_engine(sh)?;
     let servers = servers::ensure(sh)?;
     let ptagent = workspace.build_ptagent()?;
+    let image = image::build(workspace, &ptagent)?;
     // Optimised, since the virtual machine is slow.
     let binaries = artifacts(cmd!(sh, "cargo test --release --no-run --package ptagent-tests"))?;
     let command = |binary: &str| -> Result<Vec<OsString>> {
@@ -87,6 +88,7 @@ fn run_suites(workspace: &Workspace, args: &Args, tally: &mut Tally) -> Result<(
             variable("TEST_PTAGENT", &ptagent),
             variable("TEST_PERFETTO", &engine),
             variable("TEST_SERVERS", &servers),
+            variable("TEST_IMAGE", &image),
         ];
         tally.run(binary, |output| stream(host::as_root(sh)?.args(environment).args(command(binary)?), output));
     }

@@ -1,0 +1,12 @@
+# `cargo xtask image` builds the static binary, gathers these two files in target/image, and builds this there.
+FROM scratch
+LABEL org.opencontainers.image.title="ptagent" \
+      org.opencontainers.image.description="A flight recorder for the one slow call in ten thousand" \
+      org.opencontainers.image.licenses="MIT AND CDDL-1.0"
+COPY ptagent /ptagent
+# For --upload.
+COPY ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
+# The one directory that has to be writable.
+WORKDIR /snapshots
+ENV TMPDIR=/snapshots
+ENTRYPOINT ["/ptagent"]
