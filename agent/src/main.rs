@@ -23,13 +23,12 @@ mod worker;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
 
 use cli::{Cli, Command};
 use exit::Status;
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::load().unwrap_or_else(|error| error.exit());
     console::init(cli.verbose);
     // It fails only if there is one already.
     let _ = rustls::crypto::ring::default_provider().install_default();

@@ -2,6 +2,7 @@
 
 mod offline;
 mod record;
+mod settings;
 mod target;
 
 use clap::builder::BoolishValueParser;

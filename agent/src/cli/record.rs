@@ -1,5 +1,7 @@
 //! The options of recording.
 
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -67,8 +69,45 @@ pub struct RecordArgs {
     /// Print one JSON object a line
     #[arg(long, env = "PTAGENT_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
+    /// Read settings from this TOML file, and the triggers again on SIGHUP
+    #[arg(long, value_name = "FILE", env = "PTAGENT_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// Delete the oldest snapshots in the output directory, of earlier runs too, to stay within this; 0 is no limit
+    #[arg(long, value_name = "SIZE", value_parser = parse_budget, default_value = "1GiB", env = "PTAGENT_MAX_DISK")]
+    pub max_disk: u64,
+    #[command(flatten)]
+    pub service: ServiceArgs,
     #[command(flatten)]
     pub target: TargetArgs,
+    /// What the environment and the file gave, but for the triggers.
+    #[arg(skip)]
+    pub fixed: Vec<OsString>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Running unattended")]
+pub struct ServiceArgs {
+    /// Serve /healthz, /readyz and /metrics; a bare port is on loopback
+    #[arg(long, value_name = "ADDR", value_parser = parse_address, env = "PTAGENT_LISTEN")]
+    pub listen: Option<SocketAddr>,
+    /// Send the output directory's snapshots to s3://BUCKET/PREFIX, as the AWS_* variables say
+    #[arg(long, value_name = "URL", env = "PTAGENT_UPLOAD")]
+    pub upload: Option<String>,
+    /// Let --upload ask the cloud's metadata service for credentials
+    #[arg(long, env = "PTAGENT_INSTANCE_CREDENTIALS", value_parser = BoolishValueParser::new())]
+    pub instance_credentials: bool,
+    /// The pod's name, to go in each snapshot
+    #[arg(long, value_name = "NAME", env = "PTAGENT_POD")]
+    pub pod: Option<String>,
+    /// The pod's namespace, likewise
+    #[arg(long, value_name = "NAME", env = "PTAGENT_NAMESPACE")]
+    pub namespace: Option<String>,
+    /// The name of the target's container, likewise
+    #[arg(long, value_name = "NAME", env = "PTAGENT_CONTAINER")]
+    pub container: Option<String>,
+    /// The node's name, likewise
+    #[arg(long, value_name = "NAME", env = "PTAGENT_NODE")]
+    pub node: Option<String>,
 }
 
 impl RecordArgs {
@@ -85,6 +124,20 @@ impl RecordArgs {
 fn parse_percent(text: &str) -> Result<f64, &'static str> {
     let percent = text.trim_end_matches('%').parse().ok();
     percent.filter(|&percent| percent > 0.0).ok_or("give a percentage above zero, such as 2 or 0.5%")
+}
+
+/// A bare number is refused: one that was meant as megabytes would delete everything.
+fn parse_budget(text: &str) -> Result<u64, &'static str> {
+    match text.parse::<ByteSize>() {
+        Ok(ByteSize(0)) if text.trim() == "0" => Ok(u64::MAX),
+        Ok(ByteSize(bytes @ 1..)) if text.contains(char::is_alphabetic) => Ok(bytes),
+        _ => Err("give a size with its unit, such as 500MiB, or 0 for no limit"),
+    }
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let on_loopback = text.trim_start_matches("localhost:").parse().map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback.or_else(|_| text.parse()).or(Err("give a port for loopback, or an address such as 0.0.0.0:9464"))
 }
 
 fn parse_buffer(text: &str) -> Result<usize, String> {
