@@ -1,0 +1,69 @@
+//! What is ranked, and how it is printed.
+
+use std::io::{self, Write};
+
+/// Which locations are ranked, and which of them count as one.
+#[derive(Clone, Debug, Default)]
+pub struct Keys {
+    /// Lines and columns are told apart, where otherwise a file is one key.
+    pub coordinates: bool,
+    pub prefix: Vec<u8>,
+}
+
+impl Keys {
+    /// There is no key for a location that is left out.
+    #[inline]
+    pub fn of<'a>(&self, location: &'a [u8]) -> Option<&'a [u8]> {
+        let key = if self.coordinates { location } else { without_coordinate(without_coordinate(location)) };
+        (self.prefix.is_empty() || key.starts_with(&self.prefix)).then_some(key)
+    }
+}
+
+/// Takes from the end, since a path or a function's name may hold colons of its own.
+#[inline]
+fn without_coordinate(location: &[u8]) -> &[u8] {
+    let digits = location.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
+    location[..location.len() - digits].strip_suffix(b":").filter(|_| digits > 0).unwrap_or(location)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Descending,
+    Ascending,
+}
+
+#[derive(Debug, Default)]
+pub struct Ranking {
+    /// Each key once, with its nanoseconds, in no order.
+    pub totals: Vec<(Box<[u8]>, u128)>,
+    /// Safe to print.
+    pub warnings: Vec<String>,
+}
+
+impl Ranking {
+    /// Writes the first `most` lines of `TOTAL_NS KEY`. In either order, ties go by their keys.
+    pub fn write(mut self, order: Order, most: usize, mut out: impl Write) -> io::Result<()> {
+        self.totals.sort_unstable_by(|(a_key, a), (b_key, b)| {
+            if order == Order::Ascending { a.cmp(b) } else { b.cmp(a) }.then_with(|| a_key.cmp(b_key))
+        });
+        for (key, total) in self.totals.iter().take(most) {
+            writeln!(out, "{total} {}", escaped(key))?;
+        }
+        Ok(())
+    }
+}
+
+/// A key whole, with escapes only for bytes that are not UTF-8, and for what would drive a terminal or reorder its text.
+fn escaped(key: &[u8]) -> String {
+    let mut text = String::with_capacity(key.len());
+    for chunk in key.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            match c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+                true => text.extend(c.escape_default()),
+                false => text.push(c),
+            }
+        }
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}
