@@ -27,9 +27,6 @@ pub fn run(args: &DumpArgs) -> Result<Status> {
 /// Lists a file as raw PT bytes, unless it starts like a recording, for which `unopened` says what is wrong.
 fn raw_packets(path: &Path, unopened: anyhow::Error) -> Result<Status> {
     let bytes = std::fs::File::open(path).and_then(|file| ptagent_snapshot::map_file(&file));
-    let bytes = bytes
-        .ok()
-        .filter(|bytes| !bytes.starts_with(b"PK\x03\x04") && !bytes.starts_with(b"PERFILE"))
-        .ok_or(unopened)?;
+    let bytes = bytes.ok().filter(|_| !ptagent_analysis::is_recording(path)).ok_or(unopened)?;
     files::to_stdout(|out| Ok(ptagent_analysis::dump_packets(&bytes, out)?))
 }

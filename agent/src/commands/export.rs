@@ -1,18 +1,20 @@
-use std::io::{Cursor, IsTerminal, Write};
+use std::io::{IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use ptagent_analysis::Format;
-use ptagent_snapshot::Snapshot;
 
 use super::files;
-use crate::cli::{ExportArgs, ExportFormat};
+use crate::cli::ExportArgs;
 use crate::exit::{BadInput, Status};
 use crate::store;
 
 pub fn run(args: &ExportArgs) -> Result<Status> {
     let mut snapshot = files::open(&args.input)?;
-    let mut write = |out: &mut dyn Write| write(&mut snapshot, args.format, out);
+    if args.format == Format::Bundle {
+        snapshot.bundle().map_err(BadInput::from)?;
+    }
+    let write = |out: &mut dyn Write| files::export(&snapshot, args.format, &args.bounds.bounds(), out);
     let Some(path) = args.output.as_deref().filter(|&path| path != "-") else {
         if std::io::stdout().is_terminal() {
             bail!(BadInput("the export is not for a terminal; name a file with -o".into()));
@@ -34,25 +36,4 @@ pub fn run(args: &ExportArgs) -> Result<Status> {
         draft.persist(real_path).with_context(unwritable)?;
     }
     Ok(Status::Done)
-}
-
-fn write(snapshot: &mut Snapshot, format: ExportFormat, out: &mut dyn Write) -> Result<()> {
-    let format = match format {
-        ExportFormat::Perfetto => Format::Perfetto,
-        ExportFormat::Chrome => Format::Chrome,
-        ExportFormat::Folded => Format::Folded,
-        ExportFormat::Flamegraph => Format::Flamegraph,
-        ExportFormat::Pprof => Format::Pprof,
-        ExportFormat::Calltracer => Format::Calltracer,
-        ExportFormat::Perf => Format::Perf,
-        ExportFormat::RawPt => Format::RawPt,
-        ExportFormat::Bundle => {
-            snapshot.bundle().map_err(BadInput::from)?;
-            let mut bundle = Cursor::new(Vec::new());
-            snapshot.write(&mut bundle)?;
-            return Ok(out.write_all(bundle.get_ref())?);
-        }
-    };
-    files::warn(&files::with_progress(|| ptagent_analysis::export(snapshot, format, out))?);
-    Ok(())
 }

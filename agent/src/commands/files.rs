@@ -1,14 +1,15 @@
 //! The input and output of the commands that work offline.
 
 use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::Result;
-use ptagent_analysis::{InputOptions, decoding_progress};
+use ptagent_analysis::{Bounds, Format, InputOptions, decoding_progress};
 use ptagent_snapshot::Snapshot;
 
-use crate::cli::InputArgs;
+use crate::cli::{InputArgs, SearchArgs};
 use crate::console;
 use crate::exit::Status;
 use crate::parallel::both;
@@ -16,8 +17,12 @@ use crate::parallel::both;
 const PROGRESS_PERIOD: Duration = Duration::from_millis(400);
 
 pub fn open(args: &InputArgs) -> Result<Snapshot> {
-    let options = InputOptions { symfs: args.symfs.clone(), buildid_dir: args.buildid_dir.clone() };
-    Ok(ptagent_analysis::open(&args.input, &options)?)
+    open_path(&args.input, &args.search)
+}
+
+pub fn open_path(path: &Path, search: &SearchArgs) -> Result<Snapshot> {
+    let options = InputOptions { symfs: search.symfs.clone(), buildid_dir: search.buildid_dir.clone() };
+    Ok(ptagent_analysis::open(path, &options)?)
 }
 
 /// Runs a job that decodes, and shows how far it has got if it takes long.
@@ -30,6 +35,11 @@ pub fn with_progress<T>(job: impl FnOnce() -> T) -> T {
         console::status("");
     };
     both(show, || (job(), drop(running)).0).1
+}
+
+pub fn export(snapshot: &Snapshot, format: Format, bounds: &Bounds, out: &mut dyn Write) -> Result<()> {
+    warn(&with_progress(|| ptagent_analysis::export_part(snapshot, format, bounds, out))?);
+    Ok(())
 }
 
 pub fn warn(warnings: &[String]) {

@@ -1,8 +1,23 @@
-use anyhow::Result;
+use anyhow::{Context, Result};
+use clap::CommandFactory;
 
-use crate::cli::GenerateArgs;
+use super::files;
+use crate::cli::{Cli, GenerateArgs, Generated};
 use crate::exit::Status;
 
-pub fn run(_: &GenerateArgs) -> Result<Status> {
-    anyhow::bail!("not written yet")
+pub fn run(args: &GenerateArgs) -> Result<Status> {
+    match &args.what {
+        Generated::Completions { shell } => {
+            // clap_complete panics if it cannot write.
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "ptagent", &mut script);
+            files::to_stdout(|out| Ok(out.write_all(&script)?))
+        }
+        Generated::Man { directory } => {
+            let written =
+                std::fs::create_dir_all(directory).and_then(|()| clap_mangen::generate_to(Cli::command(), directory));
+            written.with_context(|| format!("cannot write into {directory:?}; name another directory"))?;
+            Ok(Status::Done)
+        }
+    }
 }

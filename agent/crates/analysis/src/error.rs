@@ -13,6 +13,14 @@ pub enum Error {
     Perf { path: PathBuf, problem: &'static str },
     #[error("the recording holds no activity to draw; record while the target is running")]
     Empty,
+    #[error("no call of {0:?} is in the recording; `ptagent report --json` lists its functions")]
+    NoFunction(String),
+    #[error("no trigger fired in this recording, so there is no @hit; give a time or a function")]
+    NoHit,
+    #[error("--from and --to leave nothing of the recording, which spans {0}; move them apart")]
+    NothingLeft(String),
+    #[error("this format holds the whole recording; leave out --from and --to")]
+    OnlyWhole,
     /// The only error that is not the input's fault.
     #[error("cannot write the output: {0}")]
     Write(#[from] io::Error),

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use ptagent_snapshot::{Snapshot, map_file};
 
 use crate::{Error, perf};
@@ -14,6 +15,13 @@ pub struct InputOptions {
     pub symfs: Option<PathBuf>,
     /// perf's cache of files by build id.
     pub buildid_dir: Option<PathBuf>,
+}
+
+/// Whether a path is meant for [`open`], be it intact or not. Nothing is taken from a pipe.
+pub fn is_recording(path: &Path) -> bool {
+    let bytes = || File::open(path).and_then(|file| map_file(&file));
+    let is_marked = |bytes: Bytes| [&b"PK\x03\x04"[..], b"PERFILE"].iter().any(|magic| bytes.starts_with(magic));
+    path.is_dir() || path.is_file() && bytes().is_ok_and(is_marked)
 }
 
 /// Opens a snapshot, a perf.data file with Intel PT, or the directory that `perf record --kcore` makes.

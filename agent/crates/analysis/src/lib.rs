@@ -1,4 +1,5 @@
-//! From a snapshot to a timeline, and from that to a report or an export. See docs/report.md.
+//! From a snapshot to a timeline, and from that to a report or an export. See docs/report.md and
+//! docs/exports.md.
 //!
 //! A timeline is never held in memory. Each recorder's data is replayed as nested spans into a sink, which is a call
 //! tree for the report and a writer for an export.
@@ -24,8 +25,8 @@ mod tree;
 
 pub use dump::{Dump, dump, dump_packets};
 pub use error::Error;
-pub use explain::{Explanation, explain};
-pub use export::{Format, export};
-pub use input::{InputOptions, open};
+pub use explain::*;
+pub use export::{Bound, Bounds, Format, export, export_part, rank};
+pub use input::{InputOptions, is_recording, open};
 pub use progress::decoding_progress;
 pub use text::{count, duration, printable};

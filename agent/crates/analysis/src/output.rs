@@ -16,10 +16,17 @@ impl<W: Write> Output<W> {
         Self { out, written: Ok(()) }
     }
 
+    #[inline]
     pub fn write(&mut self, write: impl FnOnce(&mut W) -> io::Result<()>) {
         if self.written.is_ok() {
             self.written = write(&mut self.out);
         }
+    }
+
+    /// For text that is written millions of times, for which `write!` is too slow.
+    #[inline]
+    pub fn pieces<const N: usize>(&mut self, pieces: [&[u8]; N]) {
+        self.write(|out| pieces.into_iter().try_for_each(|piece| out.write_all(piece)));
     }
 
     pub fn line(&mut self, write: impl FnOnce(&mut W) -> io::Result<()>) {

@@ -1,8 +1,81 @@
-use anyhow::Result;
+//! Opens a trace in Perfetto's UI, which runs wholly in the browser.
 
+mod server;
+
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use bytesize::ByteSize;
+use ptagent_analysis::Format;
+use ptagent_snapshot::{Hit, map_file};
+
+use self::server::{Server, Site};
+use super::files;
 use crate::cli::ViewArgs;
-use crate::exit::Status;
+use crate::exit::{BadInput, Status};
+use crate::signals::{Request, Signals};
+use crate::{console, store};
 
-pub async fn run(_: &ViewArgs) -> Result<Status> {
-    anyhow::bail!("not written yet")
+/// Perfetto needs about ten times a trace's size in memory, and a browser gives a page a few gigabytes.
+const LARGE_TRACE: ByteSize = ByteSize::mb(200);
+
+pub async fn run(args: &ViewArgs) -> Result<Status> {
+    if let Some(directory) = args.ui_dir.as_ref().filter(|directory| !directory.join("index.html").is_file()) {
+        bail!(BadInput(format!("{directory:?} has no index.html; give --ui-dir a built copy of Perfetto's UI")));
+    }
+    let server = Server::bind(args.port).await?;
+    let (trace, hit) = trace(args)?;
+    let size = ByteSize::b(trace.len() as u64);
+    if size > LARGE_TRACE {
+        log::warn!("a trace of {size} may be too large for a browser; trim it with --from and --to");
+    }
+    let title = args.input.input.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let site = Site { trace, title, route: route(hit.as_ref()), ui: args.ui_dir.clone() };
+
+    let mut signals = Signals::catch()?;
+    let address = server.address();
+    log::info!("serving the trace to this machine only, until Ctrl-C; open this in a browser:");
+    console::print(format!("{address}\n"));
+    console::finish()?;
+    if !args.no_browser && io::stdout().is_terminal() {
+        open_browser(&address);
+    }
+    tokio::select! {
+        served = server.serve(site) => served?,
+        () = async { while signals.next().await == Request::Snapshot {} } => {}
+    }
+    Ok(Status::Done)
+}
+
+fn trace(args: &ViewArgs) -> Result<(Bytes, Option<Hit>)> {
+    let (path, bounds) = (&args.input.input, args.bounds.bounds());
+    if path.extension().is_some_and(|extension| extension == store::TRACE) {
+        if !bounds.is_whole() {
+            bail!(BadInput(format!("{path:?} cannot be trimmed; give the snapshot that it was made from")));
+        }
+        let trace = File::open(path).and_then(|file| map_file(&file));
+        let unreadable = |cause| BadInput(format!("cannot read {path:?}: {cause}; check the path and its permissions"));
+        return Ok((trace.map_err(unreadable)?, None));
+    }
+    let snapshot = files::open(&args.input)?;
+    let mut file = tempfile::tempfile().context("cannot make a temporary file; set TMPDIR to a writable directory")?;
+    files::export(&snapshot, Format::Perfetto, &bounds, &mut file)?;
+    Ok((map_file(&file)?, snapshot.manifest.hit))
+}
+
+/// The fragment of the UI's address, which says what it shows first.
+fn route(hit: Option<&Hit>) -> String {
+    let _ = hit;
+    "#!/viewer".to_owned()
+}
+
+fn open_browser(address: &str) {
+    // With no desktop, xdg-open would start a text browser.
+    if ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some()) {
+        let opener = Command::new("xdg-open").arg(address).stdin(Stdio::null()).stdout(Stdio::null()).spawn();
+        opener.inspect_err(|cause| log::warn!("cannot start xdg-open: {cause}; open the address yourself")).ok();
+    }
 }

@@ -7,20 +7,23 @@ use std::io::{self, BufWriter, Seek, Write};
 use rustc_hash::FxHashMap;
 use tempfile::SpooledTempFile;
 
+use super::part::Part;
 use crate::Error;
 use crate::output::Output;
 use crate::recording::{Recording, ThreadId};
 use crate::symbols::{FrameId, Line};
 use crate::text::printable;
-use crate::timeline::{self, Detail, Sink, Span};
+use crate::timeline::{Sink, Span};
 
 /// A thread's lines move to a temporary file beyond this size.
 const SPOOL_BYTES: usize = 1 << 20;
+const LANE_BUFFER_BYTES: usize = 1 << 15;
 
-pub fn write(recording: &Recording, mut out: impl Write) -> Result<(), Error> {
+pub fn write(part: &Part, mut out: impl Write) -> Result<(), Error> {
+    let recording = part.recording;
     let mut writer =
         Writer { recording, lanes: recording.threads.iter().map(|_| None).collect(), locations: FxHashMap::default() };
-    timeline::replay(recording, Detail::Everywhere, &mut writer)?;
+    part.replay(&mut writer)?;
     for lane in writer.lanes.into_iter().flatten() {
         for &frame in lane.enclosures.iter().rev() {
             writeln!(out, "function-trace entered {} at {}", location(recording, frame), lane.first)?;
@@ -32,7 +35,7 @@ pub fn write(recording: &Recording, mut out: impl Write) -> Result<(), Error> {
     Ok(())
 }
 
-fn location(recording: &Recording, frame: FrameId) -> String {
+pub fn location(recording: &Recording, frame: FrameId) -> String {
     match recording.symbols.definition(frame) {
         Some(Line { file, number, column }) => format!("{}:{number}:{column}", printable(&file)),
         None => format!("{}:0:0", printable(&recording.symbols.frame(frame).to_string())),
@@ -56,15 +59,22 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn lane(&mut self, thread: ThreadId, first: u64) -> &mut Lane {
         self.lanes[thread].get_or_insert_with(|| {
-            let lines = Output::new(BufWriter::new(SpooledTempFile::new(SPOOL_BYTES)));
+            let lines = Output::new(BufWriter::with_capacity(LANE_BUFFER_BYTES, SpooledTempFile::new(SPOOL_BYTES)));
             Lane { lines, first, open: Vec::new(), enclosures: Vec::new() }
         })
     }
 
-    fn line(&mut self, thread: ThreadId, verb: &str, frame: FrameId, time: u64) {
+    #[inline]
+    fn line(&mut self, thread: ThreadId, start: &[u8], frame: FrameId, time: u64) {
         let location = self.locations.entry(frame).or_insert_with(|| location(self.recording, frame));
         if let Some(lane) = &mut self.lanes[thread] {
-            lane.lines.line(|out| write!(out, "function-trace {verb} {location} at {time}"));
+            lane.lines.pieces([
+                start,
+                location.as_bytes(),
+                b" at ",
+                itoa::Buffer::new().format(time).as_bytes(),
+                b"\n",
+            ]);
         }
     }
 }
@@ -72,12 +82,12 @@ impl Writer<'_> {
 impl Sink for Writer<'_> {
     fn enter(&mut self, thread: ThreadId, time: u64, span: Span) {
         self.lane(thread, time).open.push(span.frame);
-        self.line(thread, "entered", span.frame, time);
+        self.line(thread, b"function-trace entered ", span.frame, time);
     }
 
     fn leave(&mut self, thread: ThreadId, time: u64) {
         if let Some(frame) = self.lane(thread, time).open.pop() {
-            self.line(thread, "exited", frame, time);
+            self.line(thread, b"function-trace exited ", frame, time);
         }
     }
 

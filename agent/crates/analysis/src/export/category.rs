@@ -3,7 +3,7 @@
 use crate::recording::Recording;
 use crate::timeline::{Basis, Span};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Category {
     Traced = 1,
     Inferred,
@@ -12,11 +12,20 @@ pub enum Category {
     Gap,
     Trigger,
     State,
+    Wake,
 }
 
 impl Category {
-    pub const ALL: [Self; 7] =
-        [Self::Traced, Self::Inferred, Self::Estimated, Self::Measured, Self::Gap, Self::Trigger, Self::State];
+    pub const ALL: [Self; 8] = [
+        Self::Traced,
+        Self::Inferred,
+        Self::Estimated,
+        Self::Measured,
+        Self::Gap,
+        Self::Trigger,
+        Self::State,
+        Self::Wake,
+    ];
 
     #[inline]
     pub fn of(recording: &Recording, span: Span) -> Self {
@@ -39,6 +48,7 @@ impl Category {
             Self::Gap => "gap",
             Self::Trigger => "trigger",
             Self::State => "state",
+            Self::Wake => "wake",
         }
     }
 }

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use inferno::flamegraph::{self, Options};
 
+use super::part::Part;
 use crate::Error;
 use crate::recording::Recording;
 use crate::text::printable;
@@ -12,12 +13,12 @@ use crate::tree::Tree;
 /// A frame narrower than this share of the whole is not drawn.
 const NARROWEST: u64 = 20_000;
 
-pub fn folded(recording: &Recording, mut out: impl Write) -> Result<(), Error> {
-    fold(recording, &super::tree(recording)?, 0, &mut out)
+pub fn folded(part: &Part, mut out: impl Write) -> Result<(), Error> {
+    fold(part.recording, &part.tree()?, 0, &mut out)
 }
 
-pub fn graph(recording: &Recording, out: impl Write) -> Result<(), Error> {
-    let tree = super::tree(recording)?;
+pub fn graph(part: &Part, out: impl Write) -> Result<(), Error> {
+    let (recording, tree) = (part.recording, part.tree()?);
     let whole: u64 = tree.roots.iter().map(|&root| tree.nodes[root].total).sum();
     let mut stacks = Vec::new();
     fold(recording, &tree, whole / NARROWEST, &mut stacks)?;

@@ -7,9 +7,10 @@ use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
+use super::part::Part;
 use crate::Error;
 use crate::recording::Recording;
-use crate::states::length;
+use crate::states::{length, overlap};
 use crate::symbols::FrameId;
 
 /// Encoded profiles that follow one another are read as one.
@@ -103,10 +104,10 @@ impl Profile {
     }
 }
 
-pub fn write(recording: &Recording, out: impl Write) -> Result<(), Error> {
-    let tree = super::tree(recording)?;
+pub fn write(part: &Part, out: impl Write) -> Result<(), Error> {
+    let (recording, tree) = (part.recording, part.tree()?);
     let mut out = GzEncoder::new(out, Compression::fast());
-    let duration = length(&recording.manifest.window);
+    let duration = length(&overlap(&recording.manifest.window, &part.time));
     let mut profile = Profile { strings: vec![String::new()], duration, ..Profile::default() };
     // The last is the one that pprof shows unless told otherwise.
     let first_value = usize::from(recording.manifest.pt.is_none());

@@ -2,9 +2,12 @@
 
 use prost::Message;
 
+use crate::export::category::Category;
+
 pub const SLICE_BEGIN: u32 = 1;
 pub const SLICE_END: u32 = 2;
 pub const INSTANT: u32 = 3;
+pub const COUNTER: u32 = 4;
 pub const STATE_CLEARED: u32 = 1;
 
 #[derive(Message)]
@@ -25,16 +28,28 @@ pub struct Packet {
 
 #[derive(Message)]
 pub struct Event {
+    #[prost(uint32, tag = "3")]
+    pub category_id: u32,
     #[prost(message, repeated, tag = "4")]
     pub annotations: Vec<Annotation>,
     #[prost(uint32, tag = "9")]
     pub kind: u32,
     #[prost(uint64, tag = "11")]
     pub track: u64,
-    #[prost(string, repeated, tag = "22")]
-    pub categories: Vec<String>,
     #[prost(string, optional, tag = "23")]
     pub name: Option<String>,
+    #[prost(uint64, optional, tag = "30")]
+    pub value: Option<u64>,
+    #[prost(fixed64, repeated, packed = "false", tag = "47")]
+    pub flows: Vec<u64>,
+    #[prost(fixed64, repeated, packed = "false", tag = "48")]
+    pub ended_flows: Vec<u64>,
+}
+
+impl Event {
+    pub fn named(kind: u32, category: Category, name: String) -> Self {
+        Self { kind, category_id: category as u32, name: Some(name), ..Self::default() }
+    }
 }
 
 /// A [`Packet`] with only the fields of a common slice, of which there are millions.
@@ -58,6 +73,8 @@ pub struct SliceEvent {
     pub name_id: u32,
     #[prost(uint64, required, tag = "11")]
     pub track: u64,
+    #[prost(uint32, tag = "34")]
+    pub line_id: u32,
 }
 
 #[derive(Message)]
@@ -74,6 +91,18 @@ pub struct Interned {
     pub categories: Vec<Name>,
     #[prost(message, repeated, tag = "2")]
     pub names: Vec<Name>,
+    #[prost(message, repeated, tag = "4")]
+    pub lines: Vec<Line>,
+}
+
+#[derive(Message)]
+pub struct Line {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(string, tag = "2")]
+    pub file: String,
+    #[prost(uint32, tag = "4")]
+    pub number: u32,
 }
 
 #[derive(Message)]
@@ -96,6 +125,14 @@ pub struct Track {
     pub thread: Option<Thread>,
     #[prost(uint64, optional, tag = "5")]
     pub parent: Option<u64>,
+    #[prost(message, optional, tag = "8")]
+    pub counter: Option<Counter>,
+}
+
+#[derive(Message)]
+pub struct Counter {
+    #[prost(string, tag = "6")]
+    pub unit: String,
 }
 
 #[derive(Message)]
