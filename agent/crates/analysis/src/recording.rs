@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ptagent_snapshot::{BufferOwner, Hit, Manifest, Sched, SiteKind, Snapshot, Stack, StackKind};
+use ptagent_snapshot::{BufferOwner, Call, Hit, Manifest, ModuleKind, Sched, SchedKind, SiteKind, Snapshot, Stack, StackKind};
 use rustc_hash::FxHashMap;
 
 use crate::space::AddressSpace;
 use crate::states::States;
-use crate::symbols::{Frame, FrameId, Function, Symbols, Tables};
+use crate::symbols::{Activity, Frame, FrameId, Function, Symbols, Tables};
 use crate::text::printable;
 
 /// An index into [`Recording::threads`].
@@ -24,9 +24,16 @@ pub struct Thread<'a> {
     pub states: States,
     /// In time order.
     pub stacks: Vec<&'a Stack>,
+    /// By their starts, and callers first.
+    pub calls: Vec<&'a Call>,
 }
 
-impl Thread<'_> {
+impl<'a> Thread<'a> {
+    pub fn stacks_in(&self, time: Range<u64>, kind: StackKind) -> impl Iterator<Item = &'a Stack> {
+        let from = &self.stacks[self.stacks.partition_point(|stack| stack.time < time.start)..];
+        from.iter().copied().take_while(move |stack| stack.time < time.end).filter(move |stack| stack.kind() == kind)
+    }
+
     /// Such as `tid 4130 md-feed`. Safe to print.
     pub fn title(&self) -> String {
         format!("tid {} {}", self.tid, printable(self.name)).trim_end().to_owned()
@@ -125,6 +132,31 @@ impl<'a> Recording<'a> {
         self.symbols.function(self.threads[thread].space.place(address, time))
     }
 
+    /// Whether ptagent had a probe on the instruction.
+    pub fn is_probed(&self, thread: ThreadId, address: u64, time: u64) -> bool {
+        let place = self.threads[thread].space.place(address, time);
+        place.is_some_and(|place| self.manifest.modules[place.module].probes.contains(&place.offset))
+    }
+
+    /// What a sample that fell in the kernel was doing there.
+    pub fn kernel_work(&self, thread: ThreadId, sample: &Stack) -> Activity {
+        let (address, time, stacks) = (sample.frames.first().copied().unwrap_or(0), sample.time, &self.threads[thread].stacks);
+        let place = self.threads[thread].space.place(address, time);
+        let is_stepping = place.is_some_and(|place| self.manifest.modules[place.module].kind == ModuleKind::Uprobes);
+        // A fault is counted when it is over, by which time the thread has moved on.
+        let mut later = stacks[stacks.partition_point(|stack| stack.time <= time)..].iter();
+        let mut moved_on = || later.find(|stack| (stack.faults, stack.frames.first()) != (sample.faults, Some(&address)));
+        match sample.syscall {
+            Some(number) => Activity::Syscall(number),
+            // The trap leaves the instruction pointer after the breakpoint at first.
+            None if is_stepping || [address, address.wrapping_sub(1)].iter().any(|&at| self.is_probed(thread, at, time)) => {
+                Activity::OurProbe
+            }
+            None if moved_on().is_some_and(|next| next.faults > sample.faults) => Activity::PageFaults,
+            None => Activity::Kernel,
+        }
+    }
+
     pub fn warn(&self, warning: String) {
         self.warnings.borrow_mut().push(warning);
     }
@@ -147,6 +179,9 @@ fn threads<'a>(snapshot: &'a Snapshot, spaces: &FxHashMap<u32, AddressSpace<'a>>
     for stack in &records.stacks {
         threads.entry(stack.tid).or_default().0.stacks.push(stack);
     }
+    for call in &records.calls {
+        threads.entry(call.tid).or_default().0.calls.push(call);
+    }
     for process in &manifest.processes {
         for listed in &process.threads {
             let thread = &mut threads.entry(listed.tid).or_default().0;
@@ -161,10 +196,16 @@ fn threads<'a>(snapshot: &'a Snapshot, spaces: &FxHashMap<u32, AddressSpace<'a>>
     if let Some(hit) = &manifest.hit {
         threads.entry(hit.tid).or_default().0.pid = hit.pid;
     }
+    let mut throttles = FxHashMap::<u32, Vec<Sched>>::default();
+    for &record in records.sched.iter().filter(|record| record.throttled && record.kind() == SchedKind::Preempt) {
+        throttles.entry(threads[&record.tid].0.pid).or_default().push(record);
+    }
     let mut finished = Vec::new();
-    for (tid, (thread, sched)) in threads {
+    for (tid, (mut thread, sched)) in threads {
+        thread.calls.sort_by_key(|call| (call.start, std::cmp::Reverse(call.end)));
+        let throttles = throttles.get(&thread.pid).map_or(&[][..], Vec::as_slice);
         let hit = manifest.hit.as_ref().filter(|hit| hit.start_tid.unwrap_or(hit.tid) == tid);
-        let states = States::new(&sched, &manifest.window, hit.and_then(|hit| hit.start));
+        let states = States::new(&sched, throttles, &manifest.window, hit.and_then(|hit| hit.start));
         finished.push(Thread { tid, states, space: spaces.get(&thread.pid).copied().unwrap_or_default(), ..thread });
     }
     finished

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use ptagent_snapshot::{Sched, SchedKind};
+use ptagent_snapshot::{Party, Sched, SchedKind};
 use syscalls::x86_64::Sysno;
 
 /// Stands for the system call of a wait whose cause was not recorded.
@@ -21,6 +21,8 @@ pub enum Cause {
 pub enum State {
     Running,
     Runnable,
+    /// Runnable, in a cgroup that has used up its CPU quota.
+    Throttled,
     Blocked(Cause),
 }
 
@@ -29,13 +31,38 @@ impl fmt::Display for State {
         match *self {
             Self::Running => f.write_str("on CPU"),
             Self::Runnable => f.write_str("waiting for a CPU"),
+            Self::Throttled => f.write_str("throttled by its cgroup's CPU limit"),
             Self::Blocked(Cause::PageFault) => f.write_str("blocked in a page fault"),
             Self::Blocked(Cause::Preempted | Cause::Syscall(UNKNOWN_SYSCALL)) => f.write_str("blocked"),
-            Self::Blocked(Cause::Syscall(number)) => match Sysno::new(number as usize) {
-                Some(syscall) => write!(f, "blocked in {syscall}"),
-                None => write!(f, "blocked in syscall {number}"),
-            },
+            Self::Blocked(Cause::Syscall(number)) => write!(f, "blocked in {}", syscall_name(number)),
         }
+    }
+}
+
+pub fn syscall_name(number: u32) -> String {
+    Sysno::new(number as usize).map_or_else(|| format!("syscall {number}"), |syscall| syscall.name().to_owned())
+}
+
+/// The other party to a wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Who {
+    Thread(u32),
+    Process,
+    Kernel,
+    Idle,
+    Agent,
+}
+
+impl Who {
+    fn of(record: &Sched) -> Option<Self> {
+        Some(match record.party() {
+            Party::Unknown => return None,
+            Party::Target => Self::Thread(record.waker.or(record.predecessor)?),
+            Party::Process => Self::Process,
+            Party::Kernel => Self::Kernel,
+            Party::Idle => Self::Idle,
+            Party::Agent => Self::Agent,
+        })
     }
 }
 
@@ -48,6 +75,8 @@ pub struct Stint {
     pub cpu: u32,
     /// Off a CPU: when and why it left one. A wake-up parts a wait into two stints, which share this.
     pub left: Option<(u64, Cause)>,
+    /// Who ended a blocked stint, or had the CPU just before a runnable one ended.
+    pub who: Option<Who>,
 }
 
 /// One thread's stints, in order.
@@ -56,14 +85,15 @@ pub struct States(Vec<Stint>);
 
 impl States {
     /// `records` are those of one thread. It is known to have existed at `alive_at`, which tells a thread that slept
-    /// until its first record from one that was created then.
-    pub fn new(records: &[Sched], window: &Range<u64>, alive_at: Option<u64>) -> Self {
+    /// until its first record from one that was created then. `throttles` are the records, in order, of any thread
+    /// of its process being throttled off a CPU, which holds up those that are waiting for that CPU too.
+    pub fn new(records: &[Sched], throttles: &[Sched], window: &Range<u64>, alive_at: Option<u64>) -> Self {
         let mut stints = Vec::new();
         let mut close = |stint: Option<Stint>, end: u64| {
             let clipped = stint.map(|stint| Stint { time: overlap(&(stint.time.start..end), window), ..stint });
             stints.extend(clipped.filter(|stint| !stint.time.is_empty()));
         };
-        let begin = |time, state, cpu, left| Some(Stint { time: time..time, state, cpu, left });
+        let begin = |time, state, cpu, left| Some(Stint { time: time..time, state, cpu, left, who: None });
         let asleep = State::Blocked(Cause::Syscall(UNKNOWN_SYSCALL));
         let mut current = match records.first().map(|first| (first.kind(), first.cpu)) {
             Some((SchedKind::Run, cpu)) => alive_at.and_then(|time| begin(time, State::Runnable, cpu, None)),
@@ -73,15 +103,16 @@ impl States {
         let mut woken_early = false;
         for (index, record) in records.iter().enumerate() {
             let &Sched { time, cpu, .. } = record;
+            let ready = if record.throttled { State::Throttled } else { State::Runnable };
             let next = match (record.kind(), &current) {
-                (SchedKind::Unknown, _) | (SchedKind::Wake, Some(Stint { state: State::Runnable, .. })) => continue,
+                (SchedKind::Unknown, _) | (SchedKind::Wake, Some(Stint { state: State::Runnable | State::Throttled, .. })) => continue,
                 (SchedKind::Wake, Some(Stint { state: State::Running, .. })) => {
                     woken_early = true;
                     continue;
                 }
-                (SchedKind::Wake, asleep) => begin(time, State::Runnable, cpu, asleep.as_ref().and_then(|s| s.left)),
+                (SchedKind::Wake, asleep) => begin(time, ready, cpu, asleep.as_ref().and_then(|s| s.left)),
                 (SchedKind::Run, _) => begin(time, State::Running, cpu, None),
-                (SchedKind::Preempt, _) => begin(time, State::Runnable, cpu, Some((time, Cause::Preempted))),
+                (SchedKind::Preempt, _) => begin(time, ready, cpu, Some((time, Cause::Preempted))),
                 (SchedKind::Block, _) => {
                     let cause = record.syscall.map_or(Cause::PageFault, Cause::Syscall);
                     let runs_next = records.get(index + 1).is_some_and(|next| next.kind() == SchedKind::Run);
@@ -91,7 +122,21 @@ impl States {
                 (SchedKind::Exit, _) => None,
             };
             woken_early = false;
-            close(std::mem::replace(&mut current, next), time);
+            let mut ended = std::mem::replace(&mut current, next);
+            if let Some(stint) = &mut ended {
+                let later = &throttles[throttles.partition_point(|throttle| throttle.time <= stint.time.start)..];
+                let mut meanwhile = later.iter().take_while(|it| it.time < time && stint.state == State::Runnable);
+                if let Some(throttle) = meanwhile.find(|throttle| throttle.cpu == cpu) {
+                    close(Some(stint.clone()), throttle.time);
+                    (stint.time.start, stint.state) = (throttle.time, State::Throttled);
+                }
+                let is_its_party = match stint.state {
+                    State::Blocked(_) => record.kind() == SchedKind::Wake,
+                    state => state == State::Runnable,
+                };
+                stint.who = Who::of(record).filter(|_| is_its_party);
+            }
+            close(ended, time);
         }
         close(current, window.end);
         Self(stints)
@@ -114,9 +159,10 @@ impl States {
         let mut shares = Shares { unknown: length(&range), ..Shares::default() };
         for stint in self.within(range) {
             shares.unknown -= length(&stint.time);
+            shares.throttled += if stint.state == State::Throttled { length(&stint.time) } else { 0 };
             *match stint.state {
                 State::Running => &mut shares.on_cpu,
-                State::Runnable => &mut shares.runnable,
+                State::Runnable | State::Throttled => &mut shares.runnable,
                 State::Blocked(_) => &mut shares.blocked,
             } += length(&stint.time);
         }
@@ -129,6 +175,8 @@ impl States {
 pub struct Shares {
     pub on_cpu: u64,
     pub runnable: u64,
+    /// A part of `runnable`.
+    pub throttled: u64,
     pub blocked: u64,
     /// What the scheduler records do not cover.
     pub unknown: u64,

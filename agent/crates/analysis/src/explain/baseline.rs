@@ -12,7 +12,7 @@ use crate::timeline::{Basis, Sink, Span};
 use crate::tree::{NodeId, Tree};
 
 /// Taking this many times as long as in a fast call is worth a remark.
-const REMARKABLE: u64 = 4;
+pub const REMARKABLE: u64 = 4;
 
 #[derive(Default)]
 pub struct Baseline {
@@ -26,6 +26,10 @@ pub struct Baseline {
 pub enum Contrast {
     Absent { calls: u64 },
     Shorter { mean: u64 },
+    /// By the samples in the function's other calls.
+    Rarer { seen: u64, samples: u64 },
+    /// By its own other calls, which `--calls` timed.
+    Quicker { calls: u64, mean: u64 },
 }
 
 impl fmt::Display for Contrast {
@@ -33,6 +37,9 @@ impl fmt::Display for Contrast {
         match *self {
             Self::Absent { calls } => write!(f, "not in the {} before it", count(calls, "fast call")),
             Self::Shorter { mean } => write!(f, "{} in an average fast call", duration(mean)),
+            Self::Rarer { seen: 0, samples } => write!(f, "not in the {samples} samples of other calls"),
+            Self::Rarer { seen, samples } => write!(f, "in {seen} of {samples} samples of other calls"),
+            Self::Quicker { calls, mean } => write!(f, "{} on average in {}", duration(mean), count(calls, "other call")),
         }
     }
 }

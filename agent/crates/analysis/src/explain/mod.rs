@@ -1,8 +1,13 @@
 //! The answer: where the triggering call's time went, as text and as JSON.
 
 mod baseline;
+mod cause;
+mod groups;
+mod json;
 mod outline;
 mod prose;
+mod usual;
+mod waits;
 
 use std::io::{self, Write};
 
@@ -11,12 +16,17 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use self::baseline::{BaselineBuilder, Contrast};
+use self::cause::Chief;
+use self::groups::GroupKey;
+pub use self::groups::Groups;
+use self::json::{FunctionTotals, Summary, Wait};
+use self::waits::Waker;
 use crate::Error;
 use crate::recording::{Recording, ThreadId, Trigger};
-use crate::states::{Shares, length};
+use crate::states::{Shares, State, Stint, Who, length};
 use crate::symbols::{Activity, Frame};
 use crate::timeline::sampled::{self, Callers};
-use crate::timeline::{self, Detail, Outcome, Span};
+use crate::timeline::{self, Clip, Detail, Outcome, Span};
 use crate::tree::{NodeId, Tree, TreeBuilder};
 
 /// The hot path does not enter a function with less than this share of the time.
@@ -25,59 +35,13 @@ const HOT_SHARE: f64 = 0.25;
 pub struct Explanation {
     /// Safe to print. The first is the heading.
     lines: Vec<String>,
+    /// How many of them give the answer.
+    lead: usize,
     summary: Summary,
+    waits: Vec<Wait>,
     functions: Vec<FunctionTotals>,
+    group: GroupKey,
     warnings: Vec<String>,
-}
-
-#[derive(Default, Serialize)]
-struct Summary {
-    recorder: &'static str,
-    #[serde(flatten)]
-    hit: Option<HitSummary>,
-    #[serde(flatten)]
-    call: Option<CallSummary>,
-    gaps: u64,
-    hot_path: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct HitSummary {
-    trigger: String,
-    pid: u32,
-    tid: u32,
-    thread: String,
-    time_ns: u64,
-    values: serde_json::Map<String, serde_json::Value>,
-    callers: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct CallSummary {
-    latency_ns: u64,
-    on_cpu_ns: u64,
-    runnable_ns: u64,
-    blocked_ns: u64,
-    unknown_ns: u64,
-    coverage: f64,
-    running: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    start_tid: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    usual_ns: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    probe_ns: Option<u64>,
-    samples: u64,
-    estimated_ns: u64,
-}
-
-#[derive(Serialize)]
-struct FunctionTotals {
-    name: String,
-    module: Option<String>,
-    calls: Option<u64>,
-    total_ns: u64,
-    self_ns: u64,
 }
 
 impl Explanation {
@@ -92,15 +56,16 @@ impl Explanation {
         &self.summary
     }
 
-    /// The summary's fields, and `functions`.
+    /// The summary's fields, `waits` and `functions`.
     pub fn report(&self) -> impl Serialize {
         #[derive(Serialize)]
         struct Report<'a> {
             #[serde(flatten)]
             summary: &'a Summary,
+            waits: &'a [Wait],
             functions: &'a [FunctionTotals],
         }
-        Report { summary: &self.summary, functions: &self.functions }
+        Report { summary: &self.summary, waits: &self.waits, functions: &self.functions }
     }
 
     /// What the report lacks, and why. Safe to print.
@@ -111,17 +76,10 @@ impl Explanation {
 
 pub fn explain(snapshot: &Snapshot) -> Result<Explanation, Error> {
     let recording = Recording::new(snapshot);
-    let mut sinks = (TreeBuilder::new(&recording), BaselineBuilder::new(&recording));
-    let outcome = if snapshot.manifest.hit.is_some() {
-        timeline::replay(&recording, Detail::Trigger, &mut sinks)?
-    } else {
-        timeline::replay(&recording, Detail::Trigger, &mut sinks.0)?
-    };
-    let tree = sinks.0.finish();
-    let contrasts = sinks.1.finish().contrasts(&recording, &tree);
-    let findings = Findings { recording: &recording, tree, contrasts, outcome };
-    let (lines, summary, functions) = (findings.lines(), findings.summary(), findings.functions());
-    Ok(Explanation { lines, summary, functions, warnings: recording.take_warnings() })
+    let findings = Findings::of(&recording)?;
+    let (lines, lead) = findings.lines();
+    let (summary, waits, functions, group) = (findings.summary(), findings.waits(), findings.functions(), findings.group());
+    Ok(Explanation { lines, lead, summary, waits, functions, group, warnings: recording.take_warnings() })
 }
 
 struct Findings<'a> {
@@ -129,6 +87,16 @@ struct Findings<'a> {
     tree: Tree,
     contrasts: FxHashMap<NodeId, Contrast>,
     outcome: Outcome,
+    /// With its call tree for the longest wait.
+    waker: Option<(Waker, Tree)>,
+}
+
+struct Verdict {
+    chief: Chief,
+    /// Where, outermost first.
+    functions: Vec<Frame>,
+    /// The other party to most of it, if it is a wait.
+    party: Option<Who>,
 }
 
 /// The call or span that fired.
@@ -140,7 +108,27 @@ struct Call<'a> {
     coverage: f64,
 }
 
-impl Findings<'_> {
+impl<'a> Findings<'a> {
+    fn of(recording: &'a Recording<'a>) -> Result<Self, Error> {
+        let (mut calls, mut meanwhile) = (TreeBuilder::new(recording), TreeBuilder::new(recording));
+        let (waker, mut baseline) = (Waker::find(recording), BaselineBuilder::new(recording));
+        let is_traced = recording.manifest.pt.is_some();
+        let outcome = match &waker {
+            _ if !is_traced || recording.trigger.is_none() => timeline::replay(recording, Detail::Trigger, &mut calls)?,
+            None => timeline::replay(recording, Detail::Trigger, &mut (&mut calls, &mut baseline))?,
+            Some(waker) => {
+                let clip = &mut Clip { thread: waker.thread, time: waker.longest.clone(), sink: &mut meanwhile };
+                timeline::replay(recording, Detail::Trigger, &mut (&mut (&mut calls, &mut baseline), clip))?
+            }
+        };
+        if let Some(waker) = waker.as_ref().filter(|_| !is_traced) {
+            sampled::replay_part(recording, waker.thread, waker.longest.clone(), &mut meanwhile);
+        }
+        let tree = calls.finish();
+        let contrasts = if is_traced { baseline.finish().contrasts(recording, &tree) } else { usual::contrasts(recording, &tree) };
+        Ok(Self { recording, tree, contrasts, outcome, waker: waker.map(|waker| (waker, meanwhile.finish())) })
+    }
+
     fn is_traced(&self) -> bool {
         self.recording.manifest.pt.is_some()
     }
@@ -194,8 +182,42 @@ impl Findings<'_> {
         std::iter::successors(Some(root), heaviest).skip(1).collect()
     }
 
-    fn function_names(&self, frames: impl Iterator<Item = Frame>) -> Vec<String> {
-        frames.filter(|frame| frame.activity().is_none()).map(|frame| frame.to_string()).collect()
+    /// The cause of the call that fired.
+    fn verdict(&self) -> Option<Verdict> {
+        let (call, recording) = (self.call()?, self.recording);
+        let mut chief = Chief::of(recording, &self.tree, call.node)?;
+        // A trace shows only that the kernel was entered. The counts say whether that was mostly for faults.
+        let entries = self.sum(call.node, |activity| activity == Activity::Kernel).0;
+        let is_faulting = self.is_traced() && call.trigger.hit.page_faults.is_some_and(|faults| faults * 2 > entries);
+        if chief.kind == Some(Activity::Kernel) && is_faulting {
+            (chief.kind, chief.is_estimate) = (Some(Activity::PageFaults), true);
+        }
+        let mut functions = chief.functions(recording, &self.tree);
+        if call.trigger.hit.site.kind == SiteKind::Syscall {
+            let callers = self.callers(call.trigger).into_iter().map(|span| recording.symbols.frame(span.frame));
+            functions = callers.filter(|frame| frame.activity().is_none()).collect();
+            chief.kind = chief.kind.or(Some(Activity::Kernel));
+        } else if self.outcome.is_one_call {
+            functions.insert(0, recording.symbols.frame(call.trigger.frame));
+        }
+        let is_chief = |stint: &Stint| chief.kind == Some(Activity::OffCpu(stint.state));
+        let party = waits::chief_party(&waits::stints(recording), is_chief).filter(|&(_, time)| time * 2 > chief.time);
+        Some(Verdict { chief, functions, party: party.map(|(who, _)| who) })
+    }
+
+    fn group(&self) -> GroupKey {
+        let site = self.recording.trigger.as_ref().map(|trigger| trigger.hit.site.name.clone());
+        let Some(Verdict { chief, functions, .. }) = self.verdict() else { return GroupKey { site, ..GroupKey::default() } };
+        let is_anywhere = matches!(chief.kind, Some(Activity::OffCpu(State::Runnable | State::Throttled)));
+        let own = functions.iter().rfind(|frame| !cause::is_runtime(self.recording, frame)).filter(|_| !is_anywhere);
+        let (kind, cause) = (Some(cause::keyword(chief.kind)), Some(cause::describe(chief.kind)));
+        GroupKey { site, kind, cause, function: own.map(Frame::to_string) }
+    }
+
+    /// The part of the call's time on a CPU that went to sampling it.
+    fn sampling_cost(&self, call: &Call) -> Option<u64> {
+        let cost = self.recording.manifest.sample_cost?.saturating_mul(self.tree.nodes[call.node].samples);
+        Some(cost.min(call.shares.on_cpu))
     }
 
     /// The stack above the trigger's site, outermost first.
@@ -216,82 +238,5 @@ impl Findings<'_> {
             std::cmp::Reverse(total(thread) - off_cpu)
         });
         threads
-    }
-
-    fn summary(&self) -> Summary {
-        let (trigger, call) = (self.recording.trigger.as_ref(), self.call());
-        let below = match (&call, trigger) {
-            (Some(call), _) => Some(call.node).filter(|_| call.trigger.hit.site.kind != SiteKind::Syscall),
-            (None, Some(_)) => None,
-            (None, None) => self.active_threads().first().map(|&thread| self.tree.roots[thread]),
-        };
-        let mut hot: Vec<_> = below.into_iter().flat_map(|root| self.hot_nodes(root)).collect();
-        // A call that moved, or was not found in the trace, spans whole stacks, with its own function among them.
-        let is_site =
-            |&node: &NodeId| trigger.is_some_and(|trigger| self.tree.nodes[node].frame == Some(trigger.frame));
-        if let Some(index) = hot.iter().position(is_site).filter(|_| !self.outcome.is_one_call) {
-            hot.drain(..=index);
-        }
-        let hot = hot.into_iter().filter_map(|node| self.frame(node));
-        let site = trigger.map(|trigger| self.recording.symbols.frame(trigger.frame));
-        let gaps = match &call {
-            Some(call) => self.gaps(call.node).0,
-            None => self.tree.roots.iter().map(|&root| self.gaps(root).0).sum(),
-        };
-        Summary {
-            recorder: if self.is_traced() { "pt" } else { "software" },
-            hit: trigger.map(|trigger| self.hit_summary(trigger)),
-            call: call.map(|call| self.call_summary(&call)),
-            gaps,
-            hot_path: self.function_names(site.into_iter().chain(hot)),
-        }
-    }
-
-    fn hit_summary(&self, trigger: &Trigger) -> HitSummary {
-        let hit = trigger.hit;
-        let callers = self.callers(trigger).into_iter().map(|span| self.recording.symbols.frame(span.frame));
-        HitSummary {
-            trigger: hit.trigger.clone(),
-            pid: hit.pid,
-            tid: hit.tid,
-            thread: self.recording.threads[trigger.thread].name.to_owned(),
-            time_ns: hit.time,
-            values: hit.values.iter().map(|value| (value.name.clone(), value.text.clone().into())).collect(),
-            callers: self.function_names(callers),
-        }
-    }
-
-    fn call_summary(&self, call: &Call) -> CallSummary {
-        let hit = call.trigger.hit;
-        CallSummary {
-            latency_ns: call.latency,
-            on_cpu_ns: call.shares.on_cpu,
-            runnable_ns: call.shares.runnable,
-            blocked_ns: call.shares.blocked,
-            unknown_ns: call.shares.unknown,
-            coverage: call.coverage,
-            running: hit.running,
-            start_tid: hit.start_tid,
-            usual_ns: hit.usual.filter(|usual| usual.calls > 0).map(|usual| usual.median),
-            probe_ns: self.is_traced().then(|| self.sum(call.node, |activity| activity == Activity::OurProbe).1),
-            samples: self.tree.nodes[call.node].samples,
-            estimated_ns: self.tree.nodes[call.node].estimated,
-        }
-    }
-
-    fn functions(&self) -> Vec<FunctionTotals> {
-        let mut functions = Vec::new();
-        for (frame, totals) in self.tree.functions(self.recording) {
-            let Frame::Function { name, module, .. } = self.recording.symbols.frame(frame) else { continue };
-            functions.push(FunctionTotals {
-                name: name.to_string(),
-                module: module.map(|module| self.recording.manifest.modules[module].path.clone()),
-                calls: self.is_traced().then_some(totals.calls),
-                total_ns: totals.total,
-                self_ns: totals.own,
-            });
-        }
-        functions.sort_by(|a, b| (b.total_ns, &a.name, &a.module).cmp(&(a.total_ns, &b.name, &b.module)));
-        functions
     }
 }

@@ -1,7 +1,7 @@
 //! The part of a call tree that is worth reading, as indented rows.
 
-use super::Findings;
 use super::baseline::Contrast;
+use super::{Findings, waits};
 use crate::recording::ThreadId;
 use crate::symbols::{Activity, Frame};
 use crate::text::{brief, count, duration, file_name, printable};
@@ -15,8 +15,6 @@ const CHAIN_ENDS: usize = 3;
 const MAX_ALIGNED_WIDTH: usize = 64;
 
 pub struct Row {
-    /// There is none for a row that stands for several.
-    pub node: Option<NodeId>,
     text: String,
     line: String,
     remark: String,
@@ -25,7 +23,7 @@ pub struct Row {
 impl Row {
     pub fn new(depth: usize, time: &str, name: &str) -> Self {
         let text = format!("{:indent$}{time}  {}", "", brief(name), indent = 2 * depth);
-        Self { node: None, text, line: String::new(), remark: String::new() }
+        Self { text, line: String::new(), remark: String::new() }
     }
 }
 
@@ -87,9 +85,23 @@ impl Findings<'_> {
     }
 
     /// A node's time, marked if more than a trifle of it is an estimate.
-    pub(super) fn time_of(&self, node: NodeId) -> String {
+    fn time_of(&self, node: NodeId) -> String {
+        let (trifle, is_timed) = (self.tree.nodes[node].total / 100, self.is_timed(node));
         let node = &self.tree.nodes[node];
-        format!("{}{}", if node.estimated > node.total / 100 { "~" } else { "" }, duration(node.total))
+        let doubtful = if is_timed { node.unbounded } else { node.estimated };
+        format!("{}{}", if doubtful > trifle { "~" } else { "" }, duration(node.total))
+    }
+
+    /// Whether it is a function of which some calls were traced or timed.
+    fn is_timed(&self, node: NodeId) -> bool {
+        self.tree.nodes[node].calls > 0 && self.activity(node).is_none()
+    }
+
+    /// The other party to a row's longest wait.
+    fn party(&self, thread: ThreadId, node: NodeId) -> Option<String> {
+        let (Activity::OffCpu(state), (_, time)) = (self.activity(node)?, self.tree.nodes[node].site) else { return None };
+        let stint = self.recording.threads[thread].states.within(time..time.saturating_add(1)).next()?;
+        Some(waits::remark(self.recording, state, stint.who?))
     }
 
     fn row(&self, thread: ThreadId, id: NodeId, depth: usize) -> Row {
@@ -99,6 +111,7 @@ impl Findings<'_> {
         let place = self.recording.threads[thread].space.place(site, time).filter(|_| site != 0);
         let line = place.and_then(|place| self.recording.symbols.call_line(Some(place), node.frame?));
         let tally = match frame {
+            _ if self.is_timed(id) && !self.is_traced() => Some(count(node.calls, "timed call")),
             _ if node.samples > 0 => Some(count(node.samples, "sample")),
             _ if node.calls < 2 => None,
             Some(Frame::Activity(Activity::Unsampled)) => None,
@@ -107,9 +120,8 @@ impl Findings<'_> {
         };
         let inlined = matches!(frame, Some(Frame::Function { inlined: true, .. })).then(|| "inlined".to_owned());
         Row {
-            node: Some(id),
             line: line.map(|at| format!("{}:{}", printable(file_name(&at.file)), at.number)).unwrap_or_default(),
-            remark: [self.contrasts.get(&id).map(Contrast::to_string), tally, inlined]
+            remark: [self.contrasts.get(&id).map(Contrast::to_string), tally, inlined, self.party(thread, id)]
                 .into_iter()
                 .flatten()
                 .collect::<Vec<_>>()

@@ -5,30 +5,32 @@ use std::collections::BTreeMap;
 use ptagent_snapshot::SiteKind;
 
 use super::outline::{Row, align};
-use super::{Call, Findings};
+use super::{Call, Findings, Verdict, cause, waits};
 use crate::recording::{ThreadId, Trigger};
-use crate::states::{Shares, length};
+use crate::states::{Shares, State, Who, length};
 use crate::symbols::{Activity, Frame};
 use crate::text::{brief, count, duration, printable};
-use crate::tree::NodeId;
 
 const CALL_ROWS: usize = 24;
 const THREAD_ROWS: usize = 12;
 const MAX_THREADS: usize = 6;
 const MAX_CALLERS: usize = 6;
-/// The cause is named within this many lines.
-const LEAD_LINES: usize = 5;
 
 impl Findings<'_> {
-    pub(super) fn lines(&self) -> Vec<String> {
+    /// The lines, and how many of the first give the answer.
+    pub(super) fn lines(&self) -> (Vec<String>, usize) {
         match (self.call(), &self.recording.trigger) {
-            (Some(call), _) => self.call_lines(&call),
-            (None, Some(trigger)) => self.instant_lines(trigger),
-            (None, None) => self.overview_lines(),
+            (Some(call), _) => {
+                let lead = self.lead_lines(&call);
+                ([&lead[..], &self.call_lines(&call)].concat(), lead.len())
+            }
+            (None, Some(trigger)) => (self.instant_lines(trigger), 1),
+            (None, None) => (self.overview_lines(), 1),
         }
     }
 
-    fn call_lines(&self, call: &Call) -> Vec<String> {
+    /// At most five.
+    fn lead_lines(&self, call: &Call) -> Vec<String> {
         let Trigger { hit, thread, .. } = *call.trigger;
         let mut heading = format!("{}  {}", self.recording.threads[thread].title(), duration(call.latency));
         if hit.running {
@@ -37,47 +39,46 @@ impl Findings<'_> {
         if let Some(usual) = hit.usual.filter(|usual| usual.calls > 0) {
             heading += &format!("  (usually {})", duration(usual.median));
         }
-        let mut lines = vec![heading, format!("{}; {}", shares(&call.shares), self.evidence(call))];
-
-        let mut rows = vec![Row::new(0, &duration(call.latency), &hit.site.name)];
-        if hit.site.kind == SiteKind::Syscall {
-            rows.extend(self.syscall_rows(call));
-        } else {
-            rows.extend(self.outline(thread, call.node, 1, CALL_ROWS));
-            let hot = self.hot_nodes(call.node);
-            let in_lead = |node: &NodeId| rows.iter().take(LEAD_LINES - lines.len()).any(|row| row.node == Some(*node));
-            if !hot.last().is_none_or(in_lead) {
-                lines.push(self.verdict(&hot));
-            }
+        let faults = hit.page_faults.filter(|&faults| faults > 0).map(|faults| count(faults, "page fault"));
+        let states = [Some(shares(&call.shares)), faults, Some(self.evidence(call))];
+        let mut lines = vec![heading, Vec::from_iter(states.into_iter().flatten()).join("; ")];
+        lines.extend(self.verdict().map(|verdict| self.verdict_line(&verdict)));
+        if let Some((waker, tree)) = &self.waker {
+            let (title, place) = (self.recording.threads[waker.thread].title(), waker.functions(self.recording));
+            let place = cause::chain(&cause::place(self.recording, &place));
+            let place = if place.is_empty() { place } else { format!(", from {place}") };
+            lines.push(format!("{title} ended {} of its waiting{place}", duration(waker.total)));
+            let when = if waker.total == length(&waker.longest) { "meanwhile" } else { "in the longest wait" };
+            let doing = waker.meanwhile(self.recording, tree);
+            lines.extend(doing.map(|(chief, place)| format!("{when} that thread was {}", chief.phrase(&place))));
         }
-        lines.extend(align(&rows));
-        lines.extend(self.context(call.trigger));
+        lines
+    }
+
+    fn verdict_line(&self, Verdict { chief, functions, party }: &Verdict) -> String {
+        let mut parts = vec![format!("chiefly {}", chief.phrase(&cause::place(self.recording, functions)))];
+        if let (Some(Activity::OffCpu(state)), Some(who)) = (chief.kind, *party) {
+            let is_told_next = self.waker.is_some() && matches!((state, who), (State::Blocked(_), Who::Thread(_)));
+            parts.extend((!is_told_next).then(|| waits::remark(self.recording, state, who)));
+        }
+        let differs = chief.path.iter().rev().find_map(|node| Some((self.frame(*node)?, self.contrasts.get(node)?)));
+        parts.extend(differs.map(|(frame, contrast)| format!("{}: {contrast}", brief(&frame.to_string()))));
+        parts.join("; ")
+    }
+
+    fn call_lines(&self, call: &Call) -> Vec<String> {
+        let Trigger { hit, thread, .. } = *call.trigger;
+        let mut rows = vec![Row::new(0, &duration(call.latency), &hit.site.name)];
+        rows.extend(match hit.site.kind {
+            SiteKind::Syscall => self.syscall_rows(call),
+            _ => self.outline(thread, call.node, 1, CALL_ROWS),
+        });
+        let mut lines = Vec::from_iter(align(&rows).chain(self.context(call.trigger)));
         if let Some(first) = hit.start_tid.filter(|&tid| tid != hit.tid) {
             lines.push(format!("it began on tid {first}; the above is all that tid {} did from then on", hit.tid));
             lines.extend(self.recording.thread_id(first).into_iter().flat_map(|first| self.thread_lines(first)));
         }
         lines
-    }
-
-    /// Says in one line where the hot path ends.
-    fn verdict(&self, hot: &[NodeId]) -> String {
-        let name = |node: &NodeId| self.frame(*node).map(|frame| brief(&frame.to_string()));
-        let mut functions = hot.iter().rev().filter(|&&node| self.activity(node).is_none()).filter_map(name);
-        let end = hot[hot.len() - 1];
-        let mut text = format!("chiefly {}", self.time_of(end));
-        if self.activity(end).is_some() {
-            text += &format!(" {}", name(&end).unwrap_or_default());
-        }
-        if let Some(innermost) = functions.next() {
-            text += &format!(" in {innermost}");
-        }
-        text = functions.take(2).fold(text, |text, caller| format!("{text} < {caller}"));
-        let differs = hot.iter().rev().find_map(|node| Some((node, self.contrasts.get(node)?)));
-        match differs {
-            Some((node, contrast)) if *node != end => format!("{text}; {}: {contrast}", name(node).unwrap_or_default()),
-            Some((_, contrast)) => format!("{text}; {contrast}"),
-            None => text,
-        }
     }
 
     /// A system call has no callees, only what the thread did in it.
@@ -119,6 +120,7 @@ impl Findings<'_> {
             parts.push("no CPU sample fell in it".to_owned());
             parts.extend((node.estimated > 0).then(|| "~ is estimated from other waits".to_owned()));
         }
+        parts.extend(self.sampling_cost(call).filter(|&cost| cost > 0).map(|cost| format!("sampling took ~{}", duration(cost))));
         parts.join(", ")
     }
 
@@ -190,7 +192,8 @@ impl Findings<'_> {
 fn shares(shares: &Shares) -> String {
     let [on_cpu, runnable, blocked] = [shares.on_cpu, shares.runnable, shares.blocked].map(duration);
     let unknown = if shares.unknown > 0 { format!(", unknown {}", duration(shares.unknown)) } else { String::new() };
-    format!("on CPU {on_cpu}, waiting for a CPU {runnable}, blocked {blocked}{unknown}")
+    let throttled = if shares.throttled > 0 { format!(" ({} throttled)", duration(shares.throttled)) } else { String::new() };
+    format!("on CPU {on_cpu}, waiting for a CPU {runnable}{throttled}, blocked {blocked}{unknown}")
 }
 
 /// Rounded down, so that only the whole is 100%.

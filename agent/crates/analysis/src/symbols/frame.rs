@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ptagent_pt::Gap;
 
-use crate::states::State;
+use crate::states::{State, syscall_name};
 
 /// An interned [`Frame`]. Ids are dense, from zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,6 +28,9 @@ pub enum Frame {
 pub enum Activity {
     /// On a CPU, in a system call, fault or interrupt.
     Kernel,
+    /// The same, where a sample says which.
+    Syscall(u32),
+    PageFaults,
     /// The trace is stopped, and nothing says whether the thread kept its CPU.
     Untraced,
     /// In code outside the address filters.
@@ -99,6 +102,8 @@ impl fmt::Display for Frame {
         match self {
             Self::Function { name, .. } | Self::Site(name) => f.write_str(name),
             Self::Activity(Activity::Kernel) => f.write_str("[kernel]"),
+            Self::Activity(Activity::Syscall(number)) => write!(f, "[running {} in the kernel]", syscall_name(*number)),
+            Self::Activity(Activity::PageFaults) => f.write_str("[page faults]"),
             Self::Activity(Activity::Untraced) => f.write_str("[kernel or off CPU]"),
             Self::Activity(Activity::Filtered) => f.write_str("[outside the filters]"),
             Self::Activity(Activity::OurProbe) => f.write_str("[ptagent's probe]"),

@@ -1,11 +1,15 @@
 //! Replays a recording as nested spans, thread by thread. Both recorders meet here.
 
+mod clip;
+mod evidence;
+mod exact;
 mod locate;
 mod marker;
 pub mod sampled;
 mod stack;
 pub mod traced;
 
+pub use self::clip::Clip;
 use self::locate::Locator;
 use self::marker::Marker;
 use crate::Error;
@@ -62,7 +66,7 @@ pub trait Sink {
     fn estimate(&mut self, _thread: ThreadId, _duration: u64, _samples: u32) {}
 }
 
-impl<A: Sink, B: Sink> Sink for (A, B) {
+impl<A: Sink, B: Sink> Sink for (&mut A, &mut B) {
     fn enter(&mut self, thread: ThreadId, time: u64, span: Span) {
         self.0.enter(thread, time, span);
         self.1.enter(thread, time, span);

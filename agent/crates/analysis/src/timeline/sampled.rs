@@ -1,17 +1,17 @@
 //! Stacks and thread states become estimated spans.
 //!
-//! The states are exact, and only the stack of each moment is in doubt. A wait has the stack with which it began.
-//! Time on a CPU has that of the nearest sample, on a clock that runs only while the thread does: samples come at a
-//! varying rate, so counting them would favour the bursts.
+//! The states are exact, and so are the calls that `--calls` timed. Only the rest of each moment's stack is in doubt.
 
 use std::ops::Range;
 
-use ptagent_snapshot::{Stack, StackKind};
-use rustc_hash::FxHashMap;
+use ptagent_snapshot::Stack;
+use rustc_hash::FxHashSet;
 
+use super::evidence::{Cell, Evidence};
+use super::exact::{self, Division, Nest};
 use super::{Basis, Detail, Outcome, Sink, Span};
 use crate::recording::{Recording, ThreadId, Trigger};
-use crate::states::{Cause, State, Stint, length, overlap};
+use crate::states::{State, Stint, length, overlap};
 use crate::symbols::{Activity, Frame, FrameId};
 
 pub fn replay(recording: &Recording, detail: Detail, sink: &mut impl Sink) -> Outcome {
@@ -44,6 +44,13 @@ pub fn replay(recording: &Recording, detail: Detail, sink: &mut impl Sink) -> Ou
 pub fn fill(recording: &Recording, trigger: &Trigger, time: Range<u64>, sink: &mut impl Sink) {
     let mut painter = Painter { recording, thread: trigger.thread, sink, open: Vec::new(), now: time.start };
     painter.paint_call(time, &[], &Callers::of(recording, trigger));
+    painter.show(painter.now, &[]);
+}
+
+/// One stretch of one thread, from the stacks taken then.
+pub fn replay_part(recording: &Recording, thread: ThreadId, time: Range<u64>, sink: &mut impl Sink) {
+    let mut painter = Painter { recording, thread, sink, open: Vec::new(), now: 0 };
+    painter.paint(time, &[], |stack| spans(recording, thread, stack, 0, true));
     painter.show(painter.now, &[]);
 }
 
@@ -137,7 +144,8 @@ impl<'a> Callers<'a> {
     }
 }
 
-fn functions(recording: &Recording, thread: ThreadId, stack: &Stack) -> Vec<FrameId> {
+/// The functions of a stack, outermost first, without those inlined.
+pub fn functions(recording: &Recording, thread: ThreadId, stack: &Stack) -> Vec<FrameId> {
     stack.frames.iter().rev().map(|&address| recording.function(thread, address, stack.time).frame).collect()
 }
 
@@ -168,44 +176,78 @@ impl<S: Sink> Painter<'_, S> {
         }
     }
 
-    /// Paints the thread's stints within `time`, using only the stacks taken then.
+    /// Paints the thread's stints within `time`, using only the stacks taken then. A stack speaks only for time within
+    /// the same timed functions as it was taken in.
     fn paint(&mut self, time: Range<u64>, base: &[Span], spans_of: impl Fn(&Stack) -> Vec<Span>) {
-        let thread = &self.recording.threads[self.thread];
-        let stints: Vec<_> = thread.states.within(time.clone()).collect();
-        let evidence = Evidence::gather(&thread.stacks, &stints, self.recording.manifest.stacks_since);
-        let stack_of = |stack: Option<&Stack>, leaf: Option<Span>| {
-            let mut spans = base.to_vec();
-            spans.extend(stack.map(&spans_of).into_iter().flatten().chain(leaf));
+        let Division { nests, kinds, stints } = exact::divide(self.recording, self.thread, time);
+        let mut alike = vec![Vec::new(); kinds];
+        stints.iter().for_each(|(stint, nest)| alike[nests[*nest].kind].push(stint));
+        let (thread, since) = (&self.recording.threads[self.thread], self.recording.manifest.stacks_since);
+        let evidence = Vec::from_iter(alike.iter().map(|stints| Evidence::gather(thread, stints, since)));
+        let below = |nest: &Nest, stack: &Stack| {
+            let mut spans = spans_of(stack);
+            for &function in &nest.functions {
+                spans.drain(..spans.iter().position(|span| span.frame == function).map_or(0, |at| at + 1));
+            }
             spans
         };
-        let mut cells = evidence.cells.iter().peekable();
-        let mut counted = None;
-        for stint in &stints {
-            if stint.state != State::Running {
-                let (stack, is_own) = evidence.of_wait(stint);
-                self.advance(stint.time.clone(), &stack_of(stack, Some(self.activity(Activity::OffCpu(stint.state)))));
-                if stack.is_some() && !is_own {
-                    self.sink.estimate(self.thread, length(&stint.time), 0);
-                }
-                continue;
+        // The frames between a timed call and the one around it are those of some stack in such a call, or in its callees.
+        let mut witnesses = vec![None; kinds];
+        for nest in nests.iter().rev() {
+            witnesses[nest.kind] = evidence[nest.kind].any_near(nest.start).or(witnesses[nest.kind]);
+            witnesses[nests[nest.parent].kind] = witnesses[nests[nest.parent].kind].or(witnesses[nest.kind]);
+        }
+        let mut bases = vec![base.to_vec()];
+        for (nest, &frame) in nests.iter().filter_map(|nest| Some((nest, nest.functions.last()?))) {
+            let witness = evidence[nest.kind].any_near(nest.start).or(witnesses[nest.kind]);
+            let mut way = witness.map(|stack| below(&nests[nest.parent], stack)).unwrap_or_default();
+            let found = way.iter().position(|span| span.frame == frame);
+            let site = found.map_or(0, |at| way[at].site);
+            way.truncate(found.unwrap_or(0));
+            bases.push([&bases[nest.parent], &way, &[Span { frame, basis: Basis::Called, site }][..]].concat());
+        }
+        let mut counted = FxHashSet::default();
+        for (stint, index) in &stints {
+            let nest = &nests[*index];
+            let stack_of = |stack: Option<&Stack>, leaf: Option<Span>| {
+                let below = stack.into_iter().flat_map(|stack| below(nest, stack));
+                Vec::from_iter(bases[*index].iter().copied().chain(below).chain(leaf))
+            };
+            self.paint_stint(stint, &evidence[nest.kind], stack_of, &mut counted);
+        }
+    }
+
+    /// `counted` has the times of the samples that have been used already.
+    fn paint_stint(
+        &mut self,
+        stint: &Stint,
+        evidence: &Evidence,
+        stack_of: impl Fn(Option<&Stack>, Option<Span>) -> Vec<Span>,
+        counted: &mut FxHashSet<u64>,
+    ) {
+        if stint.state != State::Running {
+            let (stack, is_own) = evidence.of_wait(stint);
+            self.advance(stint.time.clone(), &stack_of(stack, Some(self.activity(Activity::OffCpu(stint.state)))));
+            if stack.is_some() && !is_own {
+                self.sink.estimate(self.thread, length(&stint.time), 0);
             }
-            let mut start = stint.time.start;
-            while start < stint.time.end {
-                while cells.next_if(|cell| cell.time.end <= start).is_some() {}
-                let cell = cells.peek().filter(|cell| cell.time.start <= start);
-                let Some(Cell { time, sample }) = cell else {
-                    let end = cells.peek().map_or(u64::MAX, |cell| cell.time.start).min(stint.time.end);
-                    self.advance(start..end, &stack_of(None, Some(self.activity(Activity::Unsampled))));
-                    start = end;
-                    continue;
-                };
-                let end = time.end.min(stint.time.end);
-                let leaf = sample.in_kernel.then(|| Span { basis: Basis::Sampled, ..self.activity(Activity::Kernel) });
-                self.advance(start..end, &stack_of(Some(sample), leaf));
-                let is_new = counted.replace(time.start) != Some(time.start);
-                self.sink.estimate(self.thread, end - start, is_new.into());
+            return;
+        }
+        let mut start = stint.time.start;
+        while start < stint.time.end {
+            let next = evidence.cell_from(start);
+            let Some(Cell { time, sample }) = next.filter(|cell| cell.time.start <= start) else {
+                let end = next.map_or(u64::MAX, |cell| cell.time.start).min(stint.time.end);
+                self.advance(start..end, &stack_of(None, Some(self.activity(Activity::Unsampled))));
                 start = end;
-            }
+                continue;
+            };
+            let end = time.end.min(stint.time.end);
+            let work = sample.in_kernel.then(|| self.recording.kernel_work(self.thread, sample));
+            let leaf = work.map(|work| Span { basis: Basis::Sampled, ..self.activity(work) });
+            self.advance(start..end, &stack_of(Some(sample), leaf));
+            self.sink.estimate(self.thread, end - start, counted.insert(sample.time).into());
+            start = end;
         }
     }
 
@@ -240,70 +282,5 @@ impl<S: Sink> Painter<'_, S> {
             self.sink.enter(self.thread, time, span);
             self.open.push(span);
         }
-    }
-}
-
-/// The stretch whose time on a CPU is nearer to this sample than to any other.
-struct Cell<'a> {
-    time: Range<u64>,
-    sample: &'a Stack,
-}
-
-/// The stacks that speak for a run of stints.
-#[derive(Default)]
-struct Evidence<'a> {
-    cells: Vec<Cell<'a>>,
-    /// The stacks of waits, in time order.
-    waits: FxHashMap<Cause, Vec<&'a Stack>>,
-    /// Nothing speaks for the time before this.
-    since: u64,
-}
-
-impl<'a> Evidence<'a> {
-    fn gather(stacks: &[&'a Stack], stints: &[Stint], since: u64) -> Self {
-        let mut evidence = Self { since, ..Self::default() };
-        let taken = |time: Range<u64>, kind| {
-            let from = &stacks[stacks.partition_point(|stack| stack.time < time.start)..];
-            from.iter().copied().take_while(move |stack| stack.time < time.end).filter(move |s| s.kind() == kind)
-        };
-        let mut running = Vec::new();
-        let mut samples = Vec::new();
-        let mut clock = 0;
-        for stint in stints {
-            if let Some((left, cause)) = stint.left {
-                let own = taken(left..left.saturating_add(1), StackKind::Wait).next();
-                evidence.waits.entry(cause).or_default().extend(own);
-            } else if stint.state == State::Running && stint.time.end > since {
-                let time = stint.time.start.max(since)..stint.time.end;
-                samples.extend(taken(time.clone(), StackKind::Sample).map(|s| (clock + (s.time - time.start), s)));
-                running.push((clock, time.start));
-                clock += length(&time);
-            }
-        }
-        let wall_time = |reading: u64| {
-            let (clock, start) = running[running.partition_point(|&(clock, _)| clock <= reading) - 1];
-            start + (reading - clock)
-        };
-        let mut start = since;
-        for (index, &(reading, sample)) in samples.iter().enumerate() {
-            let end = samples.get(index + 1).map_or(u64::MAX, |next| wall_time(reading.midpoint(next.0)));
-            evidence.cells.push(Cell { time: start..end, sample });
-            start = end;
-        }
-        evidence
-    }
-
-    /// The stack of a wait, and whether it is its own. If not, it is that of the nearest wait with the same cause.
-    fn of_wait(&self, stint: &Stint) -> (Option<&'a Stack>, bool) {
-        let Some((left, cause)) = stint.left.filter(|&(left, _)| left >= self.since) else { return (None, false) };
-        let alike = &self.waits[&cause];
-        let after = alike.partition_point(|stack| stack.time < left);
-        let nearest = alike[after.saturating_sub(1)..].iter().take(2).min_by_key(|stack| stack.time.abs_diff(left));
-        if nearest.is_some_and(|stack| stack.time == left) {
-            return (nearest.copied(), true);
-        }
-        // A thread is preempted wherever it happens to be, which the samples estimate.
-        let cell = self.cells.get(self.cells.partition_point(|cell| cell.time.end < left));
-        (cell.filter(|_| cause == Cause::Preempted).map(|cell| cell.sample).or(nearest.copied()), false)
     }
 }

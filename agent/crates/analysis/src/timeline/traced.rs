@@ -116,7 +116,7 @@ impl<'a, S: Sink> Calls<'a, S> {
             Kind::Gap(gap) => Activity::Gap(Loss::from(gap)),
             Kind::Stop(Cause::End) => Activity::Gap(Loss::Missing),
             Kind::Stop(Cause::Filter) => Activity::Filtered,
-            Kind::Stop(Cause::Interrupt) if self.is_probed(thread, event.from, time) => Activity::OurProbe,
+            Kind::Stop(Cause::Interrupt) if self.recording.is_probed(thread, event.from, time) => Activity::OurProbe,
             Kind::Stop(_) => Activity::Kernel,
             _ => return self.go_on(thread, time, event, absence),
         };
@@ -149,11 +149,6 @@ impl<'a, S: Sink> Calls<'a, S> {
             Kind::Start(Resume::Continued | Resume::Probe) => stack.carry_on(step),
             _ => stack.arrive(step, None),
         }
-    }
-
-    fn is_probed(&self, thread: ThreadId, address: u64, time: u64) -> bool {
-        let place = self.recording.threads[thread].space.place(address, time);
-        place.is_some_and(|place| self.recording.manifest.modules[place.module].probes.contains(&place.offset))
     }
 
     /// Reports the spans of the thread's absence, if it is in one.

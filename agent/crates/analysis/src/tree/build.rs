@@ -15,6 +15,7 @@ struct Open {
     node: NodeId,
     since: u64,
     site: u64,
+    is_sampled: bool,
 }
 
 #[derive(Default)]
@@ -173,14 +174,15 @@ impl Sink for TreeBuilder<'_> {
         };
         self.tree.nodes[node].calls +=
             u64::from(matches!(span.basis, Basis::Called | Basis::Measured | Basis::Trigger));
-        self.cursors[thread].open.push(Open { node, since: time, site: span.site });
+        self.cursors[thread].open.push(Open { node, since: time, site: span.site, is_sampled: span.basis == Basis::Sampled });
     }
 
     #[inline]
     fn leave(&mut self, thread: ThreadId, time: u64) {
         self.advance(thread, time);
-        let Some(Open { node, since, site }) = self.cursors[thread].open.pop() else { return };
+        let Some(Open { node, since, site, is_sampled }) = self.cursors[thread].open.pop() else { return };
         let node = &mut self.tree.nodes[node];
+        node.unbounded += if is_sampled { time - since } else { 0 };
         if time - since >= node.longest {
             (node.longest, node.site) = (time - since, (site, since));
         }
@@ -202,7 +204,7 @@ impl Sink for TreeBuilder<'_> {
             }
         };
         let cursor = &mut self.cursors[thread];
-        cursor.open.push(Open { node, since: cursor.first.unwrap_or(cursor.now), site: 0 });
+        cursor.open.push(Open { node, since: cursor.first.unwrap_or(cursor.now), site: 0, is_sampled: false });
     }
 
     fn estimate(&mut self, thread: ThreadId, duration: u64, samples: u32) {

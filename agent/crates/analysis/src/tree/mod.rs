@@ -25,6 +25,8 @@ pub struct Node {
     /// The part of `total` that is an estimate, and the CPU samples behind it.
     pub estimated: u64,
     pub samples: u64,
+    /// The time of its spans whose own bounds are estimates.
+    pub unbounded: u64,
     /// How many of its spans were traced or measured from their start.
     pub calls: u64,
     /// From where and when its longest span was called.

@@ -1,0 +1,131 @@
+//! What kind of time a stretch of a thread had most of, and where.
+
+use rustc_hash::FxHashMap;
+
+use crate::recording::Recording;
+use crate::states::{Cause, State};
+use crate::symbols::{Activity, Frame};
+use crate::text::{brief, duration, file_name};
+use crate::tree::{NodeId, Tree};
+
+/// How many functions say where something happened.
+const PLACE_FRAMES: usize = 3;
+/// Libraries, and the starts of names, through which a program does its waiting and its chores.
+const RUNTIME_MODULES: [&str; 7] = ["libc.", "libc-", "libpthread", "libstdc++", "ld-linux", "ld-musl", "[vdso]"];
+const RUNTIME_NAMES: [&str; 9] =
+    ["std::", "<std::", "core::", "<core::", "__gthread", "runtime.", "runtime/", "syscall.", "internal/"];
+
+/// A kind of time: none stands for a program's own instructions.
+pub type Kind = Option<Activity>;
+
+pub struct Chief {
+    pub kind: Kind,
+    pub time: u64,
+    /// Of the whole stretch.
+    pub share: f64,
+    pub is_estimate: bool,
+    /// From below the root down to the last node that has most of that time.
+    pub path: Vec<NodeId>,
+    /// That node has nearly all of it.
+    pub is_whole: bool,
+}
+
+fn kind_of(frame: Option<Frame>) -> Kind {
+    match frame?.activity()? {
+        Activity::Unsampled | Activity::UnknownFrames => None,
+        Activity::Gap(_) => Some(Activity::Unrecorded),
+        activity => Some(activity),
+    }
+}
+
+impl Chief {
+    /// Time that was not recorded is chief only if there is no other.
+    pub fn of(recording: &Recording, tree: &Tree, root: NodeId) -> Option<Self> {
+        let kind_at = |id: NodeId| kind_of(tree.nodes[id].frame.map(|frame| recording.symbols.frame(frame)));
+        let own = |id: NodeId| tree.nodes[id].own + tree.nodes[id].pruned;
+        let nodes = Vec::from_iter(tree.walk(root).map(|(id, _)| (id, kind_at(id))));
+        let mut kinds = Vec::<(Kind, u64)>::new();
+        for &(id, kind) in nodes.iter().filter(|&&(id, _)| own(id) > 0) {
+            match kinds.iter_mut().find(|known| known.0 == kind) {
+                Some(known) => known.1 += own(id),
+                None => kinds.push((kind, own(id))),
+            }
+        }
+        let (kind, time) = kinds.into_iter().max_by_key(|&(kind, time)| (kind != Some(Activity::Unrecorded), time))?;
+
+        let mut weights = FxHashMap::<NodeId, u64>::default();
+        for &(id, its_kind) in nodes.iter().rev() {
+            let below: u64 = tree.nodes[id].children.iter().map(|child| weights[child]).sum();
+            weights.insert(id, below + if its_kind == kind { own(id) } else { 0 });
+        }
+        let most = |&parent: &NodeId| tree.nodes[parent].children.iter().copied().find(|id| weights[id] * 2 > time);
+        let path = Vec::from_iter(std::iter::successors(Some(root), most).skip(1));
+        let is_sampled = |&(id, its_kind): &(NodeId, Kind)| its_kind == kind && tree.nodes[id].samples > 0;
+        Some(Self {
+            kind,
+            time,
+            share: time as f64 / tree.nodes[root].total as f64,
+            is_estimate: !matches!(kind, Some(Activity::OffCpu(_))) && nodes.iter().any(is_sampled),
+            is_whole: path.last().is_none_or(|end| weights[end] * 10 >= time * 9),
+            path,
+        })
+    }
+
+    /// The functions of the path, outermost first.
+    pub fn functions(&self, recording: &Recording, tree: &Tree) -> Vec<Frame> {
+        let frames = self.path.iter().filter_map(|&id| Some(recording.symbols.frame(tree.nodes[id].frame?)));
+        frames.filter(|frame| frame.activity().is_none()).collect()
+    }
+
+    /// Such as `blocked in futex (20.1 ms, 99%) in lock < update`.
+    pub fn phrase(&self, place: &[String]) -> String {
+        let (mark, percent) = (if self.is_estimate { "~" } else { "" }, (self.share * 100.0).round());
+        let text = format!("{} ({mark}{}, {percent}%)", describe(self.kind), duration(self.time));
+        match place {
+            [] => text,
+            _ => format!("{text} {}in {}", if self.is_whole { "" } else { "mostly " }, chain(place)),
+        }
+    }
+}
+
+pub fn chain(place: &[String]) -> String {
+    Vec::from_iter(place.iter().map(|name| brief(name))).join(" < ")
+}
+
+/// A few names for a stack, innermost first. Of the runtime's frames at its inner end, only the outermost is named.
+pub fn place(recording: &Recording, functions: &[Frame]) -> Vec<String> {
+    let inner = functions.iter().rev().take_while(|frame| is_runtime(recording, frame)).count();
+    let skipped = if inner == functions.len() { 0 } else { inner.saturating_sub(1) };
+    functions.iter().rev().skip(skipped).take(PLACE_FRAMES).map(Frame::to_string).collect()
+}
+
+pub fn is_runtime(recording: &Recording, frame: &Frame) -> bool {
+    let Frame::Function { name, module, .. } = frame else { return false };
+    let file = module.map_or("", |module| file_name(&recording.manifest.modules[module].path));
+    RUNTIME_MODULES.iter().any(|start| file.starts_with(start)) || RUNTIME_NAMES.iter().any(|it| name.starts_with(it))
+}
+
+pub fn describe(kind: Kind) -> String {
+    match kind {
+        None => "computing".into(),
+        Some(Activity::Kernel) => "in the kernel".into(),
+        Some(Activity::PageFaults) => "taking page faults".into(),
+        Some(Activity::OurProbe) => "in ptagent's probes".into(),
+        Some(Activity::OtherProbe) => "in another tracer's probes".into(),
+        Some(activity) => Frame::Activity(activity).to_string().trim_matches(['[', ']']).to_owned(),
+    }
+}
+
+/// The `kind` of JSON.
+pub fn keyword(kind: Kind) -> &'static str {
+    match kind {
+        None | Some(Activity::Filtered) => "code",
+        Some(Activity::Kernel | Activity::Syscall(_)) => "kernel",
+        Some(Activity::PageFaults | Activity::OffCpu(State::Blocked(Cause::PageFault))) => "page_faults",
+        Some(Activity::OffCpu(State::Blocked(_))) => "blocked",
+        Some(Activity::OffCpu(State::Runnable)) => "competition",
+        Some(Activity::OffCpu(State::Throttled)) => "throttled",
+        Some(Activity::OurProbe | Activity::OtherProbe) => "probes",
+        Some(_) => "unknown",
+    }
+}
