@@ -16,6 +16,8 @@ const WORKLOADS: &[(&str, &str, &str)] = &[
     ("stall-static", C, "{}/stall.c -static"),
     ("stall-lld", C, "{}/stall.c -fuse-ld=lld"),
     ("stall-endbr", C, "{}/stall.c -fcf-protection=full"),
+    ("causes", C, "{}/causes.c"),
+    ("bpf-stacks", C, "{}/bpf_stacks.c"),
     ("flow", C, "{}/flow.c"),
     ("values", C, "{}/values.c -fno-builtin"),
     ("usdt", C, "{}/usdt.c"),

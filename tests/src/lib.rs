@@ -1,5 +1,6 @@
 //! Runs the shipped binary and the workloads. See docs/testing.md.
 
+pub mod causes;
 mod process;
 pub mod redis;
 mod run;

@@ -32,7 +32,8 @@ fn print(json: bool, object: impl Serialize, text: impl FnOnce(&mut dyn Write) -
 /// A snapshot that does not open is named, and the rest are grouped without it.
 fn group(directory: &Path) -> Result<Groups> {
     let list = || directory.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>();
-    let mut paths = list().context(BadInput(format!("cannot list {directory:?}; snapshots are for their owner only")))?;
+    let mut paths =
+        list().context(BadInput(format!("cannot list {directory:?}; snapshots are for their owner only")))?;
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "ptsnap"));
     paths.sort();
     let explain = |path: &PathBuf| -> Result<Explanation> {

@@ -5,6 +5,7 @@ use std::process::Command;
 use ptagent_tests::{Ptagent, Recording, Running, Signal, Test, number, tests, workload};
 
 pub const TESTS: &[Test] = tests![
+    programs_that_can_be_preempted_share_no_stack,
     a_cpp_exception_is_caught,
     a_rust_panic_is_caught,
     longjmp_leaves_no_stale_timer,
@@ -104,4 +105,21 @@ fn sigkill_leaves_a_command_running() {
     let mut agent = ptagent.arm(&["-t", "func:latency>10s", "--", &workload("stall"), "steady"]);
     agent.signal(Signal::KILL);
     assert!(agent.finish().expect_status(128 + 9).lines.contains(&"done".into()));
+}
+
+/// Two runs of one program on one CPU would overwrite each other's variables there, and the kernel would fault.
+fn programs_that_can_be_preempted_share_no_stack() {
+    let (ptagent, target) = (Ptagent::software(), Running::held(&[&workload("stall"), "sleeps"]));
+    let agent = ptagent.arm(&["-p", &target.pid(), "-t", "func:stuck>1s && arg0==1", "-t", "syscall:fsync:ret<0"]);
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", agent.pid())).unwrap();
+    let described = String::from_iter(descriptors.filter_map(|entry| std::fs::read_to_string(entry.ok()?.path()).ok()));
+    let ids = described.lines().filter_map(|line| line.strip_prefix("prog_id:\t"));
+    let programs = Running::start(Command::new(workload("bpf-stacks")).args(ids)).finish().expect_status(0);
+    for name in ["probe", "run_command", "sys_enter", "sys_exit"] {
+        assert_eq!(programs.figures(name).iter().max(), Some(&0), "{name} in {programs:#?}");
+    }
+    // This one runs with preemption off, and shows that a stack of its own would be noticed.
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let version = Vec::from_iter(release.split(['.', '-']).take(2).map(|part| part.parse::<u32>().unwrap()));
+    assert_eq!(programs.figures("lazy_exit")[0] == 1, version >= vec![6, 13], "{programs:#?}");
 }

@@ -1,7 +1,7 @@
 //! What is recorded, and when the recording stops.
 
 use ptagent_snapshot::Snapshot;
-use ptagent_tests::{Ptagent, Recording, Running, Signal, Test, number, redis, tests, words, workload};
+use ptagent_tests::{Ptagent, Recording, Running, Signal, Test, causes, number, redis, tests, words, workload};
 use serde_json::Value;
 
 use crate::truth::{Kind, Truth};
@@ -14,6 +14,7 @@ pub const EVERY_KERNEL: &[Test] = tests![
 ];
 pub const TESTS: &[Test] = tests![
     a_slow_redis_command,
+    planted_causes_are_named,
     the_trace_ends_at_the_hit_however_late_the_agent,
     a_call_ten_times_the_ring_is_recorded_from_its_start,
     full_keeps_the_whole_run,
@@ -38,6 +39,12 @@ fn assert_whole(snapshot: &Value) {
 
 fn file(ptagent: &Ptagent, snapshot: &Value) -> std::path::PathBuf {
     ptagent.path(snapshot["path"].as_str().unwrap())
+}
+
+fn planted_causes_are_named() {
+    for plant in [causes::a_cpu_loop, causes::a_sleep, causes::a_contended_mutex] {
+        assert_whole(&plant(&Ptagent::with("auto")).snapshot);
+    }
 }
 
 fn a_slow_call_equals_the_truth() {

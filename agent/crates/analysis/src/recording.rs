@@ -4,7 +4,9 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ptagent_snapshot::{BufferOwner, Call, Hit, Manifest, ModuleKind, Sched, SchedKind, SiteKind, Snapshot, Stack, StackKind};
+use ptagent_snapshot::{
+    BufferOwner, Call, Hit, Manifest, ModuleKind, Sched, SchedKind, SiteKind, Snapshot, Stack, StackKind,
+};
 use rustc_hash::FxHashMap;
 
 use crate::space::AddressSpace;
@@ -140,16 +142,20 @@ impl<'a> Recording<'a> {
 
     /// What a sample that fell in the kernel was doing there.
     pub fn kernel_work(&self, thread: ThreadId, sample: &Stack) -> Activity {
-        let (address, time, stacks) = (sample.frames.first().copied().unwrap_or(0), sample.time, &self.threads[thread].stacks);
+        let (address, time, stacks) =
+            (sample.frames.first().copied().unwrap_or(0), sample.time, &self.threads[thread].stacks);
         let place = self.threads[thread].space.place(address, time);
         let is_stepping = place.is_some_and(|place| self.manifest.modules[place.module].kind == ModuleKind::Uprobes);
         // A fault is counted when it is over, by which time the thread has moved on.
         let mut later = stacks[stacks.partition_point(|stack| stack.time <= time)..].iter();
-        let mut moved_on = || later.find(|stack| (stack.faults, stack.frames.first()) != (sample.faults, Some(&address)));
+        let mut moved_on =
+            || later.find(|stack| (stack.faults, stack.frames.first()) != (sample.faults, Some(&address)));
         match sample.syscall {
             Some(number) => Activity::Syscall(number),
             // The trap leaves the instruction pointer after the breakpoint at first.
-            None if is_stepping || [address, address.wrapping_sub(1)].iter().any(|&at| self.is_probed(thread, at, time)) => {
+            None if is_stepping
+                || [address, address.wrapping_sub(1)].iter().any(|&at| self.is_probed(thread, at, time)) =>
+            {
                 Activity::OurProbe
             }
             None if moved_on().is_some_and(|next| next.faults > sample.faults) => Activity::PageFaults,

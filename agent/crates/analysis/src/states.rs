@@ -105,7 +105,8 @@ impl States {
             let &Sched { time, cpu, .. } = record;
             let ready = if record.throttled { State::Throttled } else { State::Runnable };
             let next = match (record.kind(), &current) {
-                (SchedKind::Unknown, _) | (SchedKind::Wake, Some(Stint { state: State::Runnable | State::Throttled, .. })) => continue,
+                (SchedKind::Unknown, _)
+                | (SchedKind::Wake, Some(Stint { state: State::Runnable | State::Throttled, .. })) => continue,
                 (SchedKind::Wake, Some(Stint { state: State::Running, .. })) => {
                     woken_early = true;
                     continue;

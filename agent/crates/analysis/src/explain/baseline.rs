@@ -24,12 +24,22 @@ pub struct Baseline {
 /// How a part of the slow call differs from the fast calls.
 #[derive(Clone, Copy)]
 pub enum Contrast {
-    Absent { calls: u64 },
-    Shorter { mean: u64 },
+    Absent {
+        calls: u64,
+    },
+    Shorter {
+        mean: u64,
+    },
     /// By the samples in the function's other calls.
-    Rarer { seen: u64, samples: u64 },
+    Rarer {
+        seen: u64,
+        samples: u64,
+    },
     /// By its own other calls, which `--calls` timed.
-    Quicker { calls: u64, mean: u64 },
+    Quicker {
+        calls: u64,
+        mean: u64,
+    },
 }
 
 impl fmt::Display for Contrast {
@@ -39,7 +49,9 @@ impl fmt::Display for Contrast {
             Self::Shorter { mean } => write!(f, "{} in an average fast call", duration(mean)),
             Self::Rarer { seen: 0, samples } => write!(f, "not in the {samples} samples of other calls"),
             Self::Rarer { seen, samples } => write!(f, "in {seen} of {samples} samples of other calls"),
-            Self::Quicker { calls, mean } => write!(f, "{} on average in {}", duration(mean), count(calls, "other call")),
+            Self::Quicker { calls, mean } => {
+                write!(f, "{} on average in {}", duration(mean), count(calls, "other call"))
+            }
         }
     }
 }

@@ -120,7 +120,9 @@ impl From<Who> for PartySummary {
 }
 
 fn syscall(kind: cause::Kind) -> Option<String> {
-    let (Activity::Syscall(number) | Activity::OffCpu(State::Blocked(Cause::Syscall(number)))) = kind? else { return None };
+    let (Activity::Syscall(number) | Activity::OffCpu(State::Blocked(Cause::Syscall(number)))) = kind? else {
+        return None;
+    };
     (number != UNKNOWN_SYSCALL).then(|| syscall_name(number))
 }
 
@@ -156,9 +158,9 @@ impl Findings<'_> {
 
     fn waker_summary(&self) -> Option<WakerSummary> {
         let ((waker, tree), recording) = (self.waker.as_ref()?, self.recording);
-        let meanwhile = waker.meanwhile(recording, tree).map(|(chief, _)| {
-            Verdict { functions: chief.functions(recording, tree), chief, party: None }.into()
-        });
+        let meanwhile = waker
+            .meanwhile(recording, tree)
+            .map(|(chief, _)| Verdict { functions: chief.functions(recording, tree), chief, party: None }.into());
         let (thread, stack) = (&recording.threads[waker.thread], names(waker.functions(recording)));
         Some(WakerSummary { tid: thread.tid, thread: thread.name.to_owned(), ns: waker.total, stack, meanwhile })
     }

@@ -78,7 +78,8 @@ pub fn explain(snapshot: &Snapshot) -> Result<Explanation, Error> {
     let recording = Recording::new(snapshot);
     let findings = Findings::of(&recording)?;
     let (lines, lead) = findings.lines();
-    let (summary, waits, functions, group) = (findings.summary(), findings.waits(), findings.functions(), findings.group());
+    let (summary, waits, functions, group) =
+        (findings.summary(), findings.waits(), findings.functions(), findings.group());
     Ok(Explanation { lines, lead, summary, waits, functions, group, warnings: recording.take_warnings() })
 }
 
@@ -117,15 +118,16 @@ impl<'a> Findings<'a> {
             _ if !is_traced || recording.trigger.is_none() => timeline::replay(recording, Detail::Trigger, &mut calls)?,
             None => timeline::replay(recording, Detail::Trigger, &mut (&mut calls, &mut baseline))?,
             Some(waker) => {
-                let clip = &mut Clip { thread: waker.thread, time: waker.longest.clone(), sink: &mut meanwhile };
-                timeline::replay(recording, Detail::Trigger, &mut (&mut (&mut calls, &mut baseline), clip))?
+                let clip = Clip { thread: waker.thread, time: waker.longest.clone(), sink: &mut meanwhile };
+                timeline::replay(recording, Detail::Trigger, &mut ((&mut calls, &mut baseline), clip))?
             }
         };
         if let Some(waker) = waker.as_ref().filter(|_| !is_traced) {
             sampled::replay_part(recording, waker.thread, waker.longest.clone(), &mut meanwhile);
         }
         let tree = calls.finish();
-        let contrasts = if is_traced { baseline.finish().contrasts(recording, &tree) } else { usual::contrasts(recording, &tree) };
+        let contrasts =
+            if is_traced { baseline.finish().contrasts(recording, &tree) } else { usual::contrasts(recording, &tree) };
         Ok(Self { recording, tree, contrasts, outcome, waker: waker.map(|waker| (waker, meanwhile.finish())) })
     }
 
@@ -200,6 +202,10 @@ impl<'a> Findings<'a> {
         } else if self.outcome.is_one_call {
             functions.insert(0, recording.symbols.frame(call.trigger.frame));
         }
+        // Where a thread loses its CPU says nothing of why.
+        if let Some(Activity::OffCpu(State::Runnable | State::Throttled)) = chief.kind {
+            functions.clear();
+        }
         let is_chief = |stint: &Stint| chief.kind == Some(Activity::OffCpu(stint.state));
         let party = waits::chief_party(&waits::stints(recording), is_chief).filter(|&(_, time)| time * 2 > chief.time);
         Some(Verdict { chief, functions, party: party.map(|(who, _)| who) })
@@ -207,9 +213,10 @@ impl<'a> Findings<'a> {
 
     fn group(&self) -> GroupKey {
         let site = self.recording.trigger.as_ref().map(|trigger| trigger.hit.site.name.clone());
-        let Some(Verdict { chief, functions, .. }) = self.verdict() else { return GroupKey { site, ..GroupKey::default() } };
-        let is_anywhere = matches!(chief.kind, Some(Activity::OffCpu(State::Runnable | State::Throttled)));
-        let own = functions.iter().rfind(|frame| !cause::is_runtime(self.recording, frame)).filter(|_| !is_anywhere);
+        let Some(Verdict { chief, functions, .. }) = self.verdict() else {
+            return GroupKey { site, ..GroupKey::default() };
+        };
+        let own = functions.iter().rfind(|frame| !cause::is_runtime(self.recording, frame));
         let (kind, cause) = (Some(cause::keyword(chief.kind)), Some(cause::describe(chief.kind)));
         GroupKey { site, kind, cause, function: own.map(Frame::to_string) }
     }

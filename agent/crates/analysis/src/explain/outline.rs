@@ -99,7 +99,9 @@ impl Findings<'_> {
 
     /// The other party to a row's longest wait.
     fn party(&self, thread: ThreadId, node: NodeId) -> Option<String> {
-        let (Activity::OffCpu(state), (_, time)) = (self.activity(node)?, self.tree.nodes[node].site) else { return None };
+        let (Activity::OffCpu(state), (_, time)) = (self.activity(node)?, self.tree.nodes[node].site) else {
+            return None;
+        };
         let stint = self.recording.threads[thread].states.within(time..time.saturating_add(1)).next()?;
         Some(waits::remark(self.recording, state, stint.who?))
     }

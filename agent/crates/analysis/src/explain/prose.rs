@@ -15,6 +15,8 @@ const CALL_ROWS: usize = 24;
 const THREAD_ROWS: usize = 12;
 const MAX_THREADS: usize = 6;
 const MAX_CALLERS: usize = 6;
+/// Fewer page faults than this are not worth a word.
+const FEWEST_FAULTS: u64 = 10;
 
 impl Findings<'_> {
     /// The lines, and how many of the first give the answer.
@@ -39,7 +41,8 @@ impl Findings<'_> {
         if let Some(usual) = hit.usual.filter(|usual| usual.calls > 0) {
             heading += &format!("  (usually {})", duration(usual.median));
         }
-        let faults = hit.page_faults.filter(|&faults| faults > 0).map(|faults| count(faults, "page fault"));
+        let faults =
+            hit.page_faults.filter(|&faults| faults >= FEWEST_FAULTS).map(|faults| count(faults, "page fault"));
         let states = [Some(shares(&call.shares)), faults, Some(self.evidence(call))];
         let mut lines = vec![heading, Vec::from_iter(states.into_iter().flatten()).join("; ")];
         lines.extend(self.verdict().map(|verdict| self.verdict_line(&verdict)));
@@ -120,7 +123,9 @@ impl Findings<'_> {
             parts.push("no CPU sample fell in it".to_owned());
             parts.extend((node.estimated > 0).then(|| "~ is estimated from other waits".to_owned()));
         }
-        parts.extend(self.sampling_cost(call).filter(|&cost| cost > 0).map(|cost| format!("sampling took ~{}", duration(cost))));
+        parts.extend(
+            self.sampling_cost(call).filter(|&cost| cost > 0).map(|cost| format!("sampling took ~{}", duration(cost))),
+        );
         parts.join(", ")
     }
 
@@ -192,7 +197,8 @@ impl Findings<'_> {
 fn shares(shares: &Shares) -> String {
     let [on_cpu, runnable, blocked] = [shares.on_cpu, shares.runnable, shares.blocked].map(duration);
     let unknown = if shares.unknown > 0 { format!(", unknown {}", duration(shares.unknown)) } else { String::new() };
-    let throttled = if shares.throttled > 0 { format!(" ({} throttled)", duration(shares.throttled)) } else { String::new() };
+    let throttled =
+        if shares.throttled > 0 { format!(" ({} throttled)", duration(shares.throttled)) } else { String::new() };
     format!("on CPU {on_cpu}, waiting for a CPU {runnable}{throttled}, blocked {blocked}{unknown}")
 }
 

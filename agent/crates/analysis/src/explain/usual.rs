@@ -21,7 +21,8 @@ pub fn contrasts(recording: &Recording, tree: &Tree) -> FxHashMap<NodeId, Contra
     let mut pending = tree.nodes[call].children.clone();
     while let Some(id) = pending.pop() {
         let node = &tree.nodes[id];
-        let is_function = |&frame: &FrameId| matches!(recording.symbols.frame(frame), Frame::Function { inlined: false, .. });
+        let is_function =
+            |&frame: &FrameId| matches!(recording.symbols.frame(frame), Frame::Function { inlined: false, .. });
         let contrast = node.frame.filter(is_function).and_then(|frame| {
             if let Some(&(calls, time)) = timed.get(&frame).filter(|_| node.calls > 0) {
                 let mean = time / calls;

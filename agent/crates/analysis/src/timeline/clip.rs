@@ -7,13 +7,13 @@ use crate::recording::ThreadId;
 use crate::symbols::FrameId;
 
 /// Spans outside the stretch are passed on with no length.
-pub struct Clip<'a, S> {
+pub struct Clip<S> {
     pub thread: ThreadId,
     pub time: Range<u64>,
-    pub sink: &'a mut S,
+    pub sink: S,
 }
 
-impl<S: Sink> Sink for Clip<'_, S> {
+impl<S: Sink> Sink for Clip<S> {
     fn enter(&mut self, thread: ThreadId, time: u64, span: Span) {
         if thread == self.thread {
             self.sink.enter(thread, time.clamp(self.time.start, self.time.end), span);

@@ -39,7 +39,9 @@ impl<'a> Evidence<'a> {
                 evidence.waits.entry(cause).or_default().extend(own);
             } else if stint.state == State::Running && stint.time.end > since {
                 let time = stint.time.start.max(since)..stint.time.end;
-                samples.extend(thread.stacks_in(time.clone(), StackKind::Sample).map(|s| (clock + (s.time - time.start), s)));
+                samples.extend(
+                    thread.stacks_in(time.clone(), StackKind::Sample).map(|s| (clock + (s.time - time.start), s)),
+                );
                 running.push((clock, time.start));
                 clock += length(&time);
             }

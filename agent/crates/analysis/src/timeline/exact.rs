@@ -47,7 +47,9 @@ pub fn divide(recording: &Recording, thread: ThreadId, time: Range<u64>) -> Divi
         }
         let frame = recording.function(thread, call.address, call.start).frame;
         let is_trigger = recording.timed_on(thread).is_some_and(|(trigger, slow)| {
-            trigger.frame == frame && slow.start.abs_diff(call.start) < PROBE_NS && slow.end.abs_diff(call.end) < PROBE_NS
+            trigger.frame == frame
+                && slow.start.abs_diff(call.start) < PROBE_NS
+                && slow.end.abs_diff(call.end) < PROBE_NS
         });
         // Calls on two stacks, of coroutines say, can overlap without nesting.
         let Some(&(parent, _)) = open.last().filter(|&&(_, end)| call.end <= end) else { continue };

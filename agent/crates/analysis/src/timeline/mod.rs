@@ -66,7 +66,27 @@ pub trait Sink {
     fn estimate(&mut self, _thread: ThreadId, _duration: u64, _samples: u32) {}
 }
 
-impl<A: Sink, B: Sink> Sink for (&mut A, &mut B) {
+impl<S: Sink> Sink for &mut S {
+    #[inline]
+    fn enter(&mut self, thread: ThreadId, time: u64, span: Span) {
+        S::enter(self, thread, time, span);
+    }
+
+    #[inline]
+    fn leave(&mut self, thread: ThreadId, time: u64) {
+        S::leave(self, thread, time);
+    }
+
+    fn enclose(&mut self, thread: ThreadId, frame: FrameId) {
+        S::enclose(self, thread, frame);
+    }
+
+    fn estimate(&mut self, thread: ThreadId, duration: u64, samples: u32) {
+        S::estimate(self, thread, duration, samples);
+    }
+}
+
+impl<A: Sink, B: Sink> Sink for (A, B) {
     fn enter(&mut self, thread: ThreadId, time: u64, span: Span) {
         self.0.enter(thread, time, span);
         self.1.enter(thread, time, span);

@@ -174,7 +174,12 @@ impl Sink for TreeBuilder<'_> {
         };
         self.tree.nodes[node].calls +=
             u64::from(matches!(span.basis, Basis::Called | Basis::Measured | Basis::Trigger));
-        self.cursors[thread].open.push(Open { node, since: time, site: span.site, is_sampled: span.basis == Basis::Sampled });
+        self.cursors[thread].open.push(Open {
+            node,
+            since: time,
+            site: span.site,
+            is_sampled: span.basis == Basis::Sampled,
+        });
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use ptagent_snapshot::SchedKind::{self, Block, Preempt, Run, Wake};
 use ptagent_snapshot::StackKind::{self, Hit, Sample, Wait};
-use ptagent_snapshot::{SiteKind, Snapshot, Usual, Value};
+use ptagent_snapshot::{Call, Party, Sched, SiteKind, Snapshot, Usual, Value};
 use serde_json::json;
 
 use crate::program;
@@ -31,6 +31,7 @@ fn a_wait_is_charged_to_its_stack() {
     let expected = "\
 #1 tid 1 worker  10.0 us  (usually 800 ns)
    on CPU 2.00 us, waiting for a CPU 1.00 us, blocked 7.00 us; no CPU sample fell in it
+   chiefly blocked in futex (7.00 us, 70%) in slow < f
    10.0 us  f
      8.00 us  slow                   made-up.c:20
        7.00 us  [blocked in futex]
@@ -105,6 +106,48 @@ fn a_wake_up_that_overtakes_its_block_leaves_the_thread_runnable() {
 }
 
 #[test]
+fn a_thread_that_waits_for_a_cpu_is_throttled_with_the_one_that_had_it() {
+    let mut snapshot = recording(&[(1000, Run), (3000, Preempt)], &[]);
+    snapshot.manifest.processes[0].threads.push(ptagent_snapshot::Thread { tid: 2, name: "peer".into() });
+    let throttle = |time, cpu| Sched { throttled: true, ..program::sched(time, 2, cpu, Preempt) };
+    let resumed = Sched { party: Party::Idle.into(), ..program::sched(11_000, 1, 0, Run) };
+    snapshot.records.sched.extend([throttle(4000, 1), program::sched(4500, 2, 0, Run), throttle(5000, 0), resumed]);
+    let report = report(&snapshot);
+    assert_eq!([&report["runnable_ns"], &report["throttled_ns"]], [8000, 6000]);
+    assert_eq!(report["cause"]["kind"], "throttled");
+}
+
+#[test]
+fn a_sample_in_the_kernel_is_in_a_fault_only_if_the_count_then_rises() {
+    let places = ["f g", "f g", "f h", "f slow", "f"];
+    let stacks = Vec::from_iter((0..).zip(places).map(|(index, names)| (3000 + 2000 * index, Sample, names)));
+    let mut snapshot = recording(&[(1000, Run)], &stacks);
+    for (stack, faults) in snapshot.records.stacks.iter_mut().zip([5, 5, 6, 6, 9]) {
+        (stack.in_kernel, stack.faults) = (stack.frames.len() > 1, Some(faults));
+    }
+    snapshot.records.stacks[3].syscall = Some(0);
+    let expected = [" 2000", ";g;[page faults] 4000", ";h;[kernel] 2000", ";slow;[running read in the kernel] 2000"];
+    assert_eq!(in_call(&snapshot), expected);
+}
+
+#[test]
+fn timed_calls_have_their_own_bounds_and_only_their_own_samples() {
+    let stacks = [(2500, Sample, "main f"), (5000, Sample, "main f g h slow"), (12_000, Hit, "main f")];
+    let mut snapshot = recording(&[(1000, Run)], &stacks);
+    let call = |(start, end, name)| Call { tid: 1, start, end, address: program::address(name) };
+    // The last is the slow call itself, and the one before it overlaps another without nesting.
+    let calls = [(1100, 1200, "h"), (3000, 9000, "h"), (10_000, 10_500, "h"), (8000, 9500, "g"), (2001, 11_999, "f")];
+    snapshot.records.calls = calls.map(call).into();
+    assert_eq!(in_call(&snapshot), [" 3500", ";g;h;slow 6500"]);
+    assert_eq!(function(&report(&snapshot), "h")[0], Some(3));
+    let row = text(&snapshot).lines().find(|line| line.contains("  h  ")).unwrap().trim().to_owned();
+    assert!(
+        row.starts_with("6.50 us  h") && row.ends_with("100 ns on average in 1 other call, 2 timed calls"),
+        "{row}"
+    );
+}
+
+#[test]
 fn every_kind_of_hit_has_a_report() {
     let stacks = [(3000, Wait, "main g slow"), (12_000, Hit, "main g")];
     for (kind, start, expected) in [
@@ -113,7 +156,7 @@ fn every_kind_of_hit_has_a_report() {
             Some(2000),
             "10.0 us  f\n     9.00 us  [blocked in futex]\n     1.00 us  [kernel]\n   called from g < main",
         ),
-        (SiteKind::Span, Some(2000), "chiefly 9.00 us [blocked in futex] in slow < g < main"),
+        (SiteKind::Span, Some(2000), "chiefly blocked in futex (9.00 us, 90%) in slow < g < main"),
         (SiteKind::Point, None, "reached f\n   fired in g < main\n   tid 1 worker in all: on CPU 2.00 us"),
         (SiteKind::Signal, None, "got f\n"),
     ] {

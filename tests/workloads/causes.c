@@ -1,0 +1,131 @@
+/* One slow call of `func` for each cause. It prints its own measurements of that call: the wall time, and the parts of it
+ * on a CPU and waiting for one. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <sys/mman.h>
+
+#include "workload.h"
+
+#define CHECK(holds) ((holds) ? (void)0 : (perror(#holds), exit(3)))
+#define MIB (1UL << 20)
+
+static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
+static sem_t is_locked;
+static int descriptor;
+
+NOINLINE static void func(void (*work)(void)) {
+    work();
+    sink++;
+}
+
+NOINLINE static void routine(void) {
+    for (int turn = 0; turn < 100000; turn++) sink += turn;
+}
+
+static uint64_t time_runnable(void) {
+    uint64_t waited = 0;
+    FILE *file = fopen("/proc/thread-self/schedstat", "r");
+    CHECK(file && fscanf(file, "%*u %lu", &waited) == 1);
+    fclose(file);
+    return waited;
+}
+
+static void measure(void (*work)(void)) {
+    uint64_t runnable = time_runnable(), cpu = read_clock(CLOCK_THREAD_CPUTIME_ID), began = now();
+    func(work);
+    uint64_t took = now() - began;
+    cpu = read_clock(CLOCK_THREAD_CPUTIME_ID) - cpu;
+    printf("slow %lu\ncpu %lu\nrunnable %lu\n", took, cpu, time_runnable() - runnable);
+}
+
+NOINLINE static void crunch(void) { burn(SLOW); }
+static void computes(void) { measure(crunch); }
+
+/* The fast calls fill the time, so that the steady samples fall in them. */
+static void computes_after_others(void) {
+    for (uint64_t end = read_clock(CLOCK_THREAD_CPUTIME_ID) + 4 * SLOW; read_clock(CLOCK_THREAD_CPUTIME_ID) < end;)
+        func(routine);
+    computes();
+}
+
+NOINLINE static void back_off(void) {
+    nap(SLOW);
+    sink++;
+}
+static void sleeps(void) { measure(back_off); }
+
+NOINLINE static void rebuild_index(void) { burn(SLOW); }
+
+NOINLINE static void *compact(void *unused) {
+    pthread_setname_np(pthread_self(), "compactor");
+    pthread_mutex_lock(&table_lock);
+    sem_post(&is_locked);
+    rebuild_index();
+    pthread_mutex_unlock(&table_lock);
+    return unused;
+}
+
+NOINLINE static void update_table(void) {
+    pthread_mutex_lock(&table_lock);
+    sink++;
+    pthread_mutex_unlock(&table_lock);
+}
+
+static void contends(void) {
+    pthread_t holder;
+    CHECK(!sem_init(&is_locked, 0, 0) && !pthread_create(&holder, NULL, compact, NULL));
+    sem_wait(&is_locked);
+    measure(update_table);
+    pthread_join(holder, NULL);
+}
+
+NOINLINE static void await_request(void) { sink += getchar(); }
+
+static void reads(void) {
+    puts("reading");
+    measure(await_request);
+}
+
+NOINLINE static void commit(void) { CHECK(!fsync(descriptor)); }
+
+/* In the directory that DISK names. */
+static void syncs(void) {
+    static char block[MIB] = {1};
+    descriptor = open(getenv("DISK"), O_TMPFILE | O_WRONLY, 0600);
+    for (int count = 0; count < 256; count++) CHECK(write(descriptor, block, MIB) == MIB);
+    measure(commit);
+}
+
+NOINLINE static void touch_pages(void) {
+    volatile char *pages = mmap(NULL, 256 * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(pages != MAP_FAILED);
+    madvise((void *)pages, 256 * MIB, MADV_NOHUGEPAGE);
+    for (size_t offset = 0; offset < 256 * MIB; offset += 4096) pages[offset] = 1;
+}
+static void faults(void) { measure(touch_pages); }
+
+NOINLINE static void crunch_briefly(void) { burn(SLOW / 4); }
+static void computes_briefly(void) { measure(crunch_briefly); }
+
+static void spins(void) {
+    puts("spinning");
+    burn(100 * SLOW);
+}
+
+NOINLINE static void step_one(void) { burn(MS); }
+NOINLINE static void step_two(void) {
+    nap(30 * MS);
+    sink++;
+}
+
+NOINLINE static void steps(void) {
+    for (int turn = 0; turn < 7; turn++) step_one();
+    step_two();
+    sink++;
+}
+static void takes_steps(void) { measure(steps); }
+
+SCENARIOS(SCENARIO(computes), SCENARIO(computes_after_others), SCENARIO(sleeps), SCENARIO(contends), SCENARIO(reads),
+          SCENARIO(syncs), SCENARIO(faults), SCENARIO(computes_briefly), SCENARIO(spins), SCENARIO(takes_steps))
