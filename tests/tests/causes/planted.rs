@@ -117,13 +117,14 @@ fn competition_for_a_cpu() {
     });
 }
 
-/// A cgroup that allows a fifth of a CPU.
+/// A cgroup that allows a fifth of a CPU, and has first call on it.
 struct Limited(PathBuf);
 
 impl Limited {
     fn new() -> Self {
-        let version_1 = ("/sys/fs/cgroup/cpu", &[("cpu.cfs_period_us", "50000"), ("cpu.cfs_quota_us", "10000")][..]);
-        let version_2 = ("/sys/fs/cgroup", &[("cpu.max", "10000 50000")][..]);
+        let version_1 = [("cpu.cfs_period_us", "50000"), ("cpu.cfs_quota_us", "10000"), ("cpu.shares", "102400")];
+        let version_1 = ("/sys/fs/cgroup/cpu", &version_1[..]);
+        let version_2 = ("/sys/fs/cgroup", &[("cpu.max", "10000 50000"), ("cpu.weight", "10000")][..]);
         let (root, settings) = if Path::new(version_1.0).exists() { version_1 } else { version_2 };
         let group = Self(Path::new(root).join(format!("ptagent-test-{}", std::process::id())));
         let made = fs::create_dir(&group.0).is_ok();
