@@ -1,5 +1,6 @@
 //! ptagent: a flight recorder for the one slow call in ten thousand. See docs/architecture.md.
 
+mod background;
 mod bpf;
 mod capture;
 mod cli;
@@ -7,6 +8,8 @@ mod commands;
 mod console;
 mod exit;
 mod host;
+mod monitor;
+mod origin;
 mod parallel;
 mod probes;
 mod progress;
@@ -16,7 +19,9 @@ mod signals;
 mod store;
 mod survey;
 mod sys;
+mod tally;
 mod target;
+mod upload;
 mod watchdog;
 mod worker;
 
@@ -31,18 +36,19 @@ fn main() -> ExitCode {
     let cli = Cli::load().unwrap_or_else(|error| error.exit());
     console::init(cli.verbose);
     // It fails only if there is one already.
+    #[expect(deprecated, reason = "it lacks post-quantum key exchange, but the other provider needs CMake to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let status = run(&cli).unwrap_or_else(|error| {
+    let status = run(cli).unwrap_or_else(|error| {
         log::error!("{error:#}");
         Status::of(&error)
     });
     status.into()
 }
 
-fn run(cli: &Cli) -> Result<Status> {
+fn run(cli: Cli) -> Result<Status> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match &cli.command {
-        None => runtime()?.block_on(commands::record::run(&cli.record)),
+        None => runtime()?.block_on(commands::record::run(cli.record)),
         Some(Command::Stat(args)) => runtime()?.block_on(commands::stat::run(args)),
         Some(Command::List(args)) => commands::list::run(args),
         Some(Command::Doctor(args)) => commands::doctor::run(args),

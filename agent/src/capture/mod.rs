@@ -106,6 +106,7 @@ impl Capture {
             pt,
             stacks_since: frozen.stacks.since,
             sample_cost: frozen.sample_cost,
+            origin: snapshot::Origin::default(),
         };
         if has_kernel {
             kernel::add_to(&mut manifest, directory)?;

@@ -10,6 +10,7 @@ mod write;
 pub use blob::{BlobId, Blobs, SHARED_DIRECTORY, map_file, share};
 pub use error::Error;
 pub use manifest::*;
+pub use read::Cover;
 pub use records::*;
 
 /// The format that this release writes, and the newest that it reads.

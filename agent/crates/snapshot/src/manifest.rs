@@ -3,6 +3,7 @@
 //! Every time is in nanoseconds on one clock, `CLOCK_MONOTONIC` of the recording host. Process and thread ids are
 //! those of the agent's PID namespace.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,29 @@ pub struct Manifest {
     /// Nanoseconds that one stack sample takes from its thread, as measured on the host.
     #[serde(default)]
     pub sample_cost: Option<u64>,
+    #[serde(default)]
+    pub origin: Origin,
+}
+
+impl Manifest {
+    /// The programs, libraries and debug files that it refers to.
+    pub fn files(&self) -> impl Iterator<Item = BlobId> {
+        self.modules.iter().flat_map(|module| [module.contents, module.debug]).flatten()
+    }
+}
+
+/// Where in a fleet this was recorded.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Origin {
+    pub hostname: Option<String>,
+    /// These four are as the agent was told them.
+    pub pod: Option<String>,
+    pub namespace: Option<String>,
+    pub container: Option<String>,
+    pub node: Option<String>,
+    /// By pid, for the processes whose cgroup shows one.
+    pub container_ids: BTreeMap<u32, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

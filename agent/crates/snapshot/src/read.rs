@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{Cursor, Read};
@@ -12,22 +13,28 @@ use crate::{
     RECORDS_MEMBER, Records, SHARED_DIRECTORY, Snapshot, VERSION_MEMBER, map_file,
 };
 
+/// What can be learnt of a snapshot without decompressing it.
+pub struct Cover {
+    pub manifest: Manifest,
+    /// The blobs that it needs from the shared directory.
+    pub shared: BTreeSet<BlobId>,
+}
+
+impl Cover {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let mut reader = Reader::open(path)?;
+        let manifest = reader.manifest()?;
+        let is_shared = |id: &BlobId| reader.zip.index_for_name(&format!("{SHARED_DIRECTORY}/{id}")).is_none();
+        Ok(Self { shared: manifest.files().filter(is_shared).collect(), manifest })
+    }
+}
+
 impl Snapshot {
     /// Reads and checks a snapshot. Blobs in the shared directory are checked when they are first used.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let unreadable = |cause| Error::Read { path: path.to_owned(), cause };
-        let real_path = path.canonicalize().map_err(unreadable)?;
-        let file = File::open(path).and_then(|file| map_file(&file)).map_err(unreadable)?;
-        let zip = ZipArchive::new(Cursor::new(file)).map_err(|cause| damaged(path, cause))?;
-        let mut reader = Reader { path, zip, budget: MAX_DECOMPRESSED_BYTES };
-
-        let version = reader.member(VERSION_MEMBER, MAX_INDEX_BYTES)?;
-        let version = serde_json::from_slice(&version).map_err(|cause| damaged(path, cause))?;
-        if version > FORMAT_VERSION {
-            return Err(Error::TooNew { path: path.to_owned(), version });
-        }
-        let manifest = reader.member(MANIFEST_MEMBER, MAX_INDEX_BYTES)?;
-        let manifest: Manifest = serde_json::from_slice(&manifest).map_err(|cause| damaged(path, cause))?;
+        let real_path = path.canonicalize().map_err(|cause| Error::Read { path: path.to_owned(), cause })?;
+        let mut reader = Reader::open(path)?;
+        let manifest = reader.manifest()?;
         let records = reader.member(RECORDS_MEMBER, MAX_INDEX_BYTES)?;
         let records = Records::decode(records).map_err(|cause| damaged(path, cause))?;
 
@@ -73,7 +80,24 @@ struct Reader<'a> {
     budget: u64,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    fn open(path: &'a Path) -> Result<Self, Error> {
+        let file = File::open(path).and_then(|file| map_file(&file));
+        let file = file.map_err(|cause| Error::Read { path: path.to_owned(), cause })?;
+        let zip = ZipArchive::new(Cursor::new(file)).map_err(|cause| damaged(path, cause))?;
+        Ok(Self { path, zip, budget: MAX_DECOMPRESSED_BYTES })
+    }
+
+    fn manifest(&mut self) -> Result<Manifest, Error> {
+        let version = self.member(VERSION_MEMBER, MAX_INDEX_BYTES)?;
+        let version = serde_json::from_slice(&version).map_err(|cause| damaged(self.path, cause))?;
+        if version > FORMAT_VERSION {
+            return Err(Error::TooNew { path: self.path.to_owned(), version });
+        }
+        let manifest = self.member(MANIFEST_MEMBER, MAX_INDEX_BYTES)?;
+        serde_json::from_slice(&manifest).map_err(|cause| damaged(self.path, cause))
+    }
+
     fn blob_names(&self) -> Result<Vec<String>, Error> {
         let mut names = Vec::new();
         for name in self.zip.file_names() {

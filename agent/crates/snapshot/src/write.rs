@@ -27,7 +27,7 @@ impl Snapshot {
 
     /// Takes in every shared blob that the snapshot refers to, so that it is written as a file that stands alone.
     pub fn bundle(&mut self) -> Result<(), Error> {
-        for id in self.manifest.modules.iter().flat_map(|module| [module.contents, module.debug]).flatten() {
+        for id in self.manifest.files() {
             let bytes = self.blobs.bytes(id)?;
             self.blobs.inside.insert(id, bytes);
         }

@@ -1,20 +1,24 @@
 //! The terminal: results on standard output, and messages and the status line on standard error.
 
-use std::io::{self, IsTerminal, Write};
+mod outlet;
+
+use std::io::{self, IsTerminal};
 use std::sync::{Mutex, MutexGuard};
 
 use log::{Level, LevelFilter, Metadata, Record};
+
+use self::outlet::Outlet;
 
 const ERASE_LINE: &str = "\r\x1b[K";
 
 struct Console {
     /// How many lines of status are on the screen, below everything else.
     status_lines: usize,
-    /// The first failure to write a result.
-    failure: Option<io::Error>,
 }
 
-static CONSOLE: Mutex<Console> = Mutex::new(Console { status_lines: 0, failure: None });
+static CONSOLE: Mutex<Console> = Mutex::new(Console { status_lines: 0 });
+static RESULTS: Outlet = Outlet::new(|| Box::new(io::stdout()));
+static MESSAGES: Outlet = Outlet::new(|| Box::new(io::stderr()));
 
 /// Takes the console, with no status on it.
 fn clear() -> MutexGuard<'static, Console> {
@@ -27,7 +31,7 @@ fn clear() -> MutexGuard<'static, Console> {
 
 fn say(text: &str) {
     // There is nowhere left to report a failure.
-    let _ = io::stderr().write_all(text.as_bytes());
+    MESSAGES.write(text.as_bytes());
 }
 
 struct Logger;
@@ -59,10 +63,25 @@ pub fn init(verbose: bool) {
 
 /// Writes whole lines to standard output at once, since a COMMAND may share it. A recording goes on if that fails.
 pub fn print(lines: impl AsRef<[u8]>) {
-    let (mut console, mut out) = (clear(), io::stdout().lock());
-    if let Err(error) = out.write_all(lines.as_ref()).and_then(|()| out.flush()) {
-        console.failure.get_or_insert(error);
+    let _console = clear();
+    RESULTS.write(lines.as_ref());
+}
+
+/// From now on a reader that stops reading holds nothing up.
+pub fn never_block() -> io::Result<()> {
+    RESULTS.detach("stdout").and(MESSAGES.detach("stderr"))
+}
+
+/// Waits until all has been written.
+pub async fn flush() {
+    while !(RESULTS.is_idle() && MESSAGES.is_idle()) {
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
     }
+}
+
+/// How many results could not be written.
+pub fn dropped() -> u64 {
+    RESULTS.dropped()
 }
 
 pub fn print_json(value: &serde_json::Value) {
@@ -71,15 +90,20 @@ pub fn print_json(value: &serde_json::Value) {
 
 /// Fails if some result could not be written.
 pub fn finish() -> anyhow::Result<()> {
-    match clear().failure.take() {
-        Some(error) => anyhow::bail!("cannot write to standard output: {error}; keep its reader open"),
+    let _console = clear();
+    match RESULTS.failure() {
+        Some(cause) => anyhow::bail!("cannot write to standard output: {cause}; keep its reader open, and reading"),
         None => Ok(()),
     }
 }
 
+pub fn shows_status() -> bool {
+    io::stderr().is_terminal()
+}
+
 /// Shows text that the next status replaces, if standard error is a terminal.
 pub fn status(text: &str) {
-    if io::stderr().is_terminal() {
+    if shows_status() {
         let mut console = clear();
         console.status_lines = text.lines().count();
         if !text.is_empty() {

@@ -1,0 +1,110 @@
+//! One set of triggers, with the kernel side that was loaded for them and a recorder.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use aya::maps::{MapData, RingBuf};
+use ptagent_common::MAX_TRIGGERS;
+use ptagent_trigger::Trigger;
+
+use crate::bpf::Needs;
+use crate::capture;
+use crate::cli::RecordArgs;
+use crate::exit::BadInput;
+use crate::probes::plan;
+use crate::recorder::freezer::{Bell, Freezer};
+use crate::recorder::history::History;
+use crate::recorder::pt::{self, PtOptions, filter};
+use crate::recorder::{Choice, Recorder};
+use crate::session::Session;
+use crate::watchdog::Response;
+
+/// Waits shorter than this, or than a twentieth of the threshold, are sampled and not all kept.
+const SHORTEST_WAIT_PERIOD: u64 = 50_000;
+
+pub struct Rig {
+    pub session: Session,
+    pub recorder: Recorder,
+    /// Until a freezer takes them.
+    hits: Option<(RingBuf<MapData>, History)>,
+    bell: Arc<OnceLock<Arc<Bell>>>,
+}
+
+pub fn parse_triggers(args: &RecordArgs, texts: &[String]) -> Result<Vec<Trigger>> {
+    if texts.len() > MAX_TRIGGERS {
+        bail!(BadInput(format!("there are more than {MAX_TRIGGERS} triggers; join some with || or a wildcard")));
+    }
+    let triggers = texts.iter().map(|text| ptagent_trigger::parse(text)).collect::<Result<Vec<_>, _>>()?;
+    if args.keep_worst.is_some() && !triggers.iter().any(Trigger::is_timed) {
+        bail!(BadInput("--keep-worst ranks calls by latency; give a trigger such as 'func:latency>1ms'".into()));
+    }
+    Ok(triggers)
+}
+
+fn nanoseconds(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+impl Rig {
+    /// Nothing is probed yet. A rig that is to replace another records as its `predecessor` does, and suppresses every
+    /// hit until it takes over.
+    pub fn open(args: &RecordArgs, triggers: Vec<Trigger>, predecessor: Option<&Recorder>) -> Result<Self> {
+        let halt = args.after.is_zero() && !args.full && args.recorder != Choice::Software && pt::config::is_present();
+        let needs =
+            Needs { recording: true, freeze_on_hit: args.after.is_zero(), halt_on_hit: halt, ..plan::needs(&triggers) };
+        let (mut session, hits) = Session::open(&args.target, triggers, needs, args.timing)?;
+        let kernel = session.kernel.clone();
+        let (control, focus) = (kernel.control(), session.probes.focus());
+        control.all_waits.store((!focus.is_some_and(|focus| focus.follows_threads)).into(), Relaxed);
+        control.wait_period.store(focus.map_or(0, |focus| focus.threshold / 20).max(SHORTEST_WAIT_PERIOD), Relaxed);
+        control.cooldown.store(nanoseconds(args.cooldown()), Relaxed);
+        control.limit.store(args.count().unwrap_or(u64::MAX), Relaxed);
+        control.quiet_until.store(if args.warmup.is_zero() && predecessor.is_none() { 0 } else { u64::MAX }, Relaxed);
+        if args.full {
+            session.targets.memory = u64::MAX;
+        }
+
+        let history = History::new(args.full);
+        let recorder = match predecessor {
+            // A thread can have only one user of PT.
+            Some(recorder @ Recorder::Pt(_)) => recorder.clone(),
+            _ => {
+                let filters = args.filter.iter().map(|text| filter::resolve(text, &session.targets.processes));
+                let filters = filters.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+                let RecordArgs { buffer: ring_bytes, resolution, kernel: with_kernel, full, .. } = *args;
+                let pt = PtOptions { ring_bytes, resolution, kernel: with_kernel, filters, full, halt };
+                let choice = predecessor.map_or(args.recorder, |_| Choice::Software);
+                let pids = Vec::from_iter(session.targets.alive());
+                Recorder::start(choice, pt, &pids, &kernel, focus.is_some_and(|focus| focus.is_watched()))?
+            }
+        };
+        if args.kernel {
+            capture::kernel::check()?;
+        }
+        control.halts.store(recorder.pt().is_some_and(|pt| pt.can_halt()).into(), Relaxed);
+        Ok(Self { session, recorder, hits: Some((hits, history)), bell: Arc::default() })
+    }
+
+    pub fn start_freezer(&mut self, after: Duration) -> Result<Freezer> {
+        let (hits, history) = self.hits.take().context("a rig has one freezer")?;
+        let freezer = Freezer::start(self.session.kernel.clone(), hits, self.recorder.clone(), after, history)?;
+        self.bell.get_or_init(|| freezer.bell.clone());
+        Ok(freezer)
+    }
+
+    pub fn arm(&mut self) -> Result<()> {
+        let (bell, is_pt) = (self.bell.clone(), self.recorder.pt().is_some());
+        let drain = move |time| bell.get().into_iter().for_each(|bell| bell.drain_until(time));
+        self.session.arm(if is_pt { Response::Drain(Box::new(drain)) } else { Response::Sample })
+    }
+
+    /// Lets hits through once this long has passed since arming.
+    pub fn warm_up(&self, warmup: Duration) {
+        if !warmup.is_zero() {
+            let until = self.session.armed_at.saturating_add(nanoseconds(warmup));
+            self.session.kernel.control().quiet_until.store(until, Relaxed);
+        }
+    }
+}
