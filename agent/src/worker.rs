@@ -2,11 +2,12 @@
 //! delays a save.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::TrySendError::{Disconnected, Full};
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use ptagent_analysis::{Format, InputOptions, printable};
@@ -52,6 +53,8 @@ struct Shared {
     unsaved: AtomicU64,
     unexplained: AtomicU64,
     failed: AtomicBool,
+    /// No explanation is begun after this.
+    deadline: OnceLock<Instant>,
 }
 
 pub struct Worker {
@@ -84,7 +87,15 @@ impl Worker {
     ) -> Result<Self> {
         let ((orders, to_save), (jobs, to_explain)) = (channel(), sync_channel(MAX_UNEXPLAINED));
         let [snapshots, unsaved, unexplained] = Default::default();
-        let shared = Arc::new(Shared { store, json, snapshots, unsaved, unexplained, failed: false.into() });
+        let shared = Arc::new(Shared {
+            store,
+            json,
+            snapshots,
+            unsaved,
+            unexplained,
+            failed: false.into(),
+            deadline: OnceLock::new(),
+        });
         let saver = Saver { shared: shared.clone(), jobs, uploads, keep_worst, worst: Vec::new() };
         let saver = std::thread::Builder::new().name("saver".into()).spawn(move || saver.run(to_save))?;
         let analyst = shared.clone();
@@ -101,8 +112,10 @@ impl Worker {
         self.shared.output()
     }
 
-    /// Waits until everything submitted has been saved and explained. Also returns whether anything failed.
-    pub fn finish(self) -> (Output, bool) {
+    /// Waits until everything submitted has been saved, and explained as far as `patience` allows. Also returns whether
+    /// anything failed.
+    pub fn finish(self, patience: Duration) -> (Output, bool) {
+        Instant::now().checked_add(patience).map(|deadline| self.shared.deadline.set(deadline));
         drop(self.orders);
         let died = self.threads.map(|thread| thread.join().is_err()).contains(&true);
         (self.shared.output(), died || self.shared.failed.load(Relaxed))
@@ -199,6 +212,9 @@ impl Shared {
     }
 
     fn take_on(&self, mut job: Job) {
+        if self.deadline.get().is_some_and(|&deadline| Instant::now() > deadline) {
+            return self.leave_unexplained(job, "ptagent was told to stop; `ptagent report` explains it");
+        }
         match survive(|| self.explain(&mut job)) {
             Ok(()) if self.json => console::print_json(&job.event.into()),
             Ok(()) => {}

@@ -1,5 +1,30 @@
 //! The agent left on unattended: settings, metrics, disk, uploads and faults.
 
+mod damage;
+mod disk;
+mod faults;
+mod metrics;
+mod reload;
+mod support;
+mod upload;
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use ptagent_tests::{require, run_suite};
+
+const ISOLATED: &str = "TEST_OWN_NETWORK";
+
 fn main() {
-    ptagent_tests::run_suite(&[], || {});
+    let is_root = rustix::process::geteuid().is_root();
+    // With nothing but a loopback of its own, no port is taken and no request can leave the machine.
+    if is_root && std::env::var_os(ISOLATED).is_none() {
+        let error = Command::new("unshare").arg("--net").args(std::env::args_os()).env(ISOLATED, "1").exec();
+        panic!("cannot run unshare: {error}");
+    }
+    let modules = [reload::TESTS, metrics::TESTS, disk::TESTS, upload::TESTS, faults::TESTS, damage::TESTS];
+    run_suite(&modules, || {
+        require(rustix::process::geteuid().is_root(), "recording needs root");
+        support::succeed(Command::new(support::daemon()).arg("loopback"));
+    });
 }

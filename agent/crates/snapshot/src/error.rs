@@ -12,7 +12,8 @@ pub enum Error {
     #[error("{path:?} has format version {version}, and this ptagent reads up to {FORMAT_VERSION}; upgrade ptagent")]
     TooNew { path: PathBuf, version: u32 },
     #[error(
-        "{path:?} would take {bytes} bytes once decompressed, over the limit of {limit}; record with a smaller --buffer"
+        "{path:?} would take {bytes} bytes once decompressed, over the limit of {limit}; unless it is damaged, \
+         record with a smaller --buffer"
     )]
     TooLarge { path: PathBuf, bytes: u64, limit: u64 },
     #[error(

@@ -18,7 +18,8 @@ use crate::tally::Reading;
 use crate::upload::Destination;
 use crate::{console, progress};
 
-/// How long uploads, and then the reader of standard output, are waited for after SIGTERM. Kubernetes allows 30 s in all.
+/// How long each of these is waited for after SIGTERM. Kubernetes allows 30 s in all.
+const LAST_EXPLANATIONS: Duration = Duration::from_secs(15);
 const LAST_UPLOADS: Duration = Duration::from_secs(10);
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
 
@@ -53,7 +54,8 @@ pub async fn run(args: RecordArgs) -> Result<Status> {
     let recorder = args.kernel.then_some(recorder);
     let counts = session.disarm();
     let tally = ledger.total(&session, &Reading::with(&session, counts));
-    let (output, mut failed) = worker.finish();
+    let patience = |short| if terminated { short } else { Duration::MAX };
+    let (output, mut failed) = worker.finish(patience(LAST_EXPLANATIONS));
     drop(recorder);
     progress::warn_of_blind_spots(&session, &tally);
     progress::summary(&tally, output, args.json);
@@ -63,7 +65,6 @@ pub async fn run(args: RecordArgs) -> Result<Status> {
         log::error!("{message}");
     }
 
-    let patience = |short| if terminated { short } else { Duration::MAX };
     if let Some(uploader) = uploader {
         let sent = signals.allow(patience(LAST_UPLOADS), uploader.finish()).await;
         if let Err(error) = sent.unwrap_or_else(|| Err(anyhow!("uploading is not finished"))) {
