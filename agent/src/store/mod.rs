@@ -20,7 +20,7 @@ use self::draft::Unpublished;
 pub use self::draft::draft;
 
 pub const SNAPSHOT: &str = "ptsnap";
-const TRACE: &str = "pftrace";
+pub const TRACE: &str = "pftrace";
 
 pub struct Store {
     pub directory: PathBuf,
