@@ -42,22 +42,52 @@ pub fn sysctl(name: &str) -> Option<i64> {
     std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
 }
 
-/// Fails, naming what to grant, unless the agent may load eBPF programs and open perf events.
+/// Above 2, the kernels of Debian and Ubuntu keep perf events for CAP_SYS_ADMIN. Others take it for 2.
+fn is_paranoid() -> bool {
+    sysctl("perf_event_paranoid") > Some(2) && !has_capability(CapabilitySet::SYS_ADMIN)
+}
+
+const PARANOID: &str = "kernel.perf_event_paranoid is above 2, which on Debian and Ubuntu demands CAP_SYS_ADMIN; set it \
+                        to 2, or grant that";
+
+/// Fails, naming what to grant, unless the agent has the capabilities to load eBPF programs and open perf events.
 pub fn check_privileges() -> Result<()> {
+    let is_whole = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    if !std::fs::read_to_string("/proc/self/uid_map").map_or(true, is_whole) {
+        bail!(
+            "capabilities in a user namespace do not reach eBPF; run ptagent in the host's, not in a rootless container \
+             or with `hostUsers: false`"
+        );
+    }
     if has_capability(CapabilitySet::SYS_ADMIN) {
         return Ok(());
     }
     let needed = [(CapabilitySet::BPF, "CAP_BPF"), (CapabilitySet::PERFMON, "CAP_PERFMON")];
     let mut missing = Vec::from_iter(needed.into_iter().filter(|&(it, _)| !has_capability(it)).map(|(_, name)| name));
-    if sysctl("perf_event_paranoid") > Some(2) {
-        missing.push("CAP_SYS_ADMIN (because kernel.perf_event_paranoid is above 2)");
-    } else if !has_uprobe_multi() {
+    if !has_uprobe_multi() {
         missing.push("CAP_SYS_ADMIN (because this kernel is older than 6.10)");
     }
     if !missing.is_empty() {
-        bail!("recording needs {}; run ptagent with sudo, or grant that", missing.join(" and "));
+        let also = if is_paranoid() && has_uprobe_multi() { format!(". Also, {PARANOID}") } else { String::new() };
+        bail!("recording needs {}; run ptagent with sudo, or grant that{also}", missing.join(" and "));
     }
     Ok(())
+}
+
+/// Explains a failure to open the first perf event, given the capabilities.
+pub fn explain_perf_failure(error: io::Error) -> anyhow::Error {
+    let status = procfs::process::Process::myself().and_then(|process| process.status());
+    let is_filtered = status.is_ok_and(|status| status.seccomp.is_some_and(|mode| mode != 0));
+    let why = match error.raw_os_error() {
+        Some(libc::EACCES) if is_paranoid() => PARANOID,
+        Some(libc::EPERM | libc::ENOSYS) if is_filtered => {
+            "a seccomp filter is in force; have it allow perf_event_open and bpf, or run unconfined"
+        }
+        Some(libc::EACCES | libc::EPERM) => "see whether SELinux or AppArmor has refused it",
+        Some(libc::EMFILE) => "raise `ulimit -n`",
+        _ => "the kernel needs CONFIG_PERF_EVENTS",
+    };
+    anyhow::anyhow!("cannot open a perf event: {error}; {why}")
 }
 
 /// Fails unless ids in /proc are those that system calls take.

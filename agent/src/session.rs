@@ -1,5 +1,6 @@
 //! Triggers, armed in targets and kept so. Recording and `stat` are both built on this.
 
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -7,8 +8,11 @@ use std::time::Duration;
 use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
+use perf_event::Builder;
+use perf_event::events::Software;
 use ptagent_common::control::SiteRequest;
 use ptagent_trigger::Trigger;
+use rustc_hash::FxHashSet;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{Interval, MissedTickBehavior};
 use zerocopy::FromBytes;
@@ -18,10 +22,11 @@ use crate::cli::TargetArgs;
 use crate::parallel::both;
 use crate::probes::Probes;
 use crate::probes::cost::TrapCost;
+pub use crate::probes::late::Late;
 use crate::probes::plan::Planner;
 use crate::probes::timing::{Timing, Tuner};
 use crate::survey::{choose, find_targets};
-use crate::target::files::Files;
+use crate::target::files::{FileId, Files};
 use crate::target::launch::Launched;
 use crate::target::{Changes, Sideband, Targets};
 use crate::watchdog::{Janitor, Response, Watchdog};
@@ -29,13 +34,6 @@ use crate::{host, sys};
 
 const TICK: Duration = Duration::from_millis(100);
 const TICKS_PER_SWEEP: u64 = 10;
-
-/// Processes that ran for a moment before their probes were in place.
-#[derive(Clone, Copy, Default)]
-pub struct Late {
-    pub times: u64,
-    pub longest: u64,
-}
 
 pub enum Wakeup {
     News,
@@ -55,6 +53,12 @@ pub struct Session {
     pub armed_at: u64,
     needs: Needs,
     waits: bool,
+    /// The processes that have loaded code since the last sweep, and so may have dropped some.
+    loaded_code: FxHashSet<u32>,
+    /// The processes that have a file for which no rules could be made.
+    unprepared: FxHashSet<u32>,
+    /// The files that had probes in use at the last sweep.
+    probed_files: FxHashSet<FileId>,
     watchdog: Option<Watchdog>,
     janitor: Janitor,
     requests: RingBuf<MapData>,
@@ -84,7 +88,9 @@ impl Session {
         let (mut files, mut planner) = (Files::new(&args.debug_dir), Planner::new(triggers.clone()));
         let find =
             || Sideband::open().and_then(|it| Ok((it, find_targets(args, &selection, &mut files, &mut planner)?)));
-        let (loaded, found) = both(|| Kernel::load(needs), find);
+        // Opening the first per-thread event on a machine waits milliseconds for every CPU. Meanwhile there is other work.
+        let warm_up = || (needs.timed || needs.recording).then(|| Builder::new(Software::DUMMY).build().ok());
+        let (loaded, (_standing, found)) = both(|| Kernel::load(needs), || both(warm_up, find));
         let ((sideband, processes), (kernel, Channels { hits, requests, log, calls })) = (found?, loaded?);
 
         let kernel = Arc::new(kernel);
@@ -103,6 +109,9 @@ impl Session {
             cost: Arc::default(),
             late: Late::default(),
             waits: args.wait,
+            loaded_code: FxHashSet::default(),
+            unprepared: FxHashSet::default(),
+            probed_files: FxHashSet::default(),
             watchdog: None,
             armed_at: 0,
             ticks: 0,
@@ -175,24 +184,69 @@ impl Session {
         let warn = |error: anyhow::Error| log::warn!("{error:#}");
         let planner = &mut self.probes.planner;
         let changes = self.targets.update(|process| planner.has_site(process).map_err(warn) == Ok(true))?;
-        let new =
-            changes.adopted.iter().chain(changes.forked.iter().map(|(_, child)| child)).chain(&changes.loaded_code);
-        for process in Vec::from_iter(new.filter_map(|pid| self.targets.processes.get(pid).cloned())) {
-            let has_new_file = process.files().any(|file| !self.probes.attachments.knows(&file.id));
-            self.probes.prepare(&process, &self.targets.processes).unwrap_or_else(warn);
-            if has_new_file {
-                self.rules_changed()?;
-            }
-            let unprobed_since = self.probes.unprobed_since(&process);
-            if process.is_alive() {
-                self.probes.attach(&process).unwrap_or_else(warn);
-            }
-            if let Some(since) = unprobed_since {
-                self.late = Late { times: self.late.times + 1, longest: self.late.longest.max(sys::now() - since) };
-            }
+        changes.missed.iter().for_each(|&lifetime| self.late.add(lifetime));
+        self.remove_processes(&changes.replaced);
+        // Children first, so that they keep the probes of a parent that has ended. Newcomers last, so that one that takes
+        // the place of another starts afresh.
+        let known = changes.forked.iter().map(|(_, child)| child).chain(&changes.loaded_code).chain(&changes.replaced);
+        let adopted = BTreeSet::from_iter(changes.adopted.iter().copied());
+        for &pid in BTreeSet::from_iter(known.copied()).difference(&adopted) {
+            self.probe(pid, false)?;
         }
-        changes.ended.iter().for_each(|&pid| self.probes.attachments.remove_process(pid));
+        self.remove_processes(&changes.ended);
+        adopted.into_iter().try_for_each(|pid| self.probe(pid, true))?;
+        self.loaded_code.extend(&changes.loaded_code);
         Ok(changes)
+    }
+
+    fn remove_processes(&mut self, pids: &[u32]) {
+        if !pids.is_empty() {
+            self.probes.attachments.remove_processes(pids);
+        }
+    }
+
+    /// Brings a process's probes up to date. What goes wrong for one process does not end the run.
+    fn probe(&mut self, pid: u32, was_no_target: bool) -> Result<()> {
+        let Some(process) = self.targets.processes.get(&pid).cloned() else { return Ok(()) };
+        let has_new_file = process.files().any(|file| !self.probes.attachments.is_in_use(&file.id));
+        match self.probes.prepare(&process, &self.targets.processes) {
+            Ok(()) => drop(self.unprepared.remove(&pid)),
+            Err(error) if self.unprepared.insert(pid) => log::warn!("pid {pid} is not fully probed: {error:#}"),
+            Err(_) => {}
+        }
+        if has_new_file {
+            self.rules_changed()?;
+        }
+        let has_numbered = was_no_target && self.needs.numbered > 0;
+        let unprobed_since =
+            self.probes.unprobed_since(&process, was_no_target).or(has_numbered.then_some(process.due));
+        if process.is_alive() {
+            self.probes.attach(&process).unwrap_or_else(|error| log::warn!("pid {pid} is not fully probed: {error:#}"));
+        }
+        if let Some(since) = unprobed_since {
+            self.late.add(sys::now().min(process.watched.end).saturating_sub(since));
+        }
+        Ok(())
+    }
+
+    /// Lets go of what the targets have stopped using, and tries again what there was no room for.
+    fn tidy(&mut self) -> Result<()> {
+        for process in std::mem::take(&mut self.loaded_code).iter().filter_map(|pid| self.targets.processes.get(pid)) {
+            self.probes.attachments.keep_only(process.pid, &process.files().map(|file| file.id).collect());
+        }
+        // A file that was prepared for a process that had ended never got a user.
+        self.probes.attachments.remove_processes(&[]);
+        let attachments = &self.probes.attachments;
+        let probed =
+            attachments.files_in_use().map(|file| file.id).filter(|file| attachments.has_probes(file)).collect();
+        if !std::mem::replace(&mut self.probed_files, probed).is_subset(&self.probed_files) {
+            self.tuner.reconsider();
+            self.rules_changed()?;
+        }
+        self.targets.tidy();
+        self.probes.tidy(&self.targets.processes);
+        self.unprepared.retain(|pid| self.targets.processes.get(pid).is_some_and(|process| process.is_alive()));
+        self.unprepared.clone().into_iter().try_for_each(|pid| self.probe(pid, false))
     }
 
     fn tick(&mut self) -> Result<()> {
@@ -219,8 +273,7 @@ impl Session {
                 &self.probes.rules.watched.read().expect("no holder panics"),
                 &self.targets.processes,
             );
-            self.targets.tidy();
-            self.probes.planner.tidy(|file| self.probes.attachments.knows(file));
+            self.tidy()?;
         }
         Ok(())
     }

@@ -1,6 +1,9 @@
 //! From the command line to the processes that are running and meant, before anything is attached.
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
+use rustc_hash::FxHashSet;
 
 use crate::cli::TargetArgs;
 use crate::probes::plan::Planner;
@@ -17,11 +20,26 @@ pub fn choose(args: &TargetArgs) -> Result<(Option<Launched>, Selection)> {
 }
 
 fn scan(args: &TargetArgs, selection: &Selection, files: &mut Files) -> Result<Vec<Process>> {
+    if let Selection::Cgroup(directory) = selection
+        && args.wait
+        && !directory.exists()
+    {
+        log::info!("waiting for cgroup {directory:?} to be made");
+        return Ok(Vec::new());
+    }
     let mut processes = selection.scan(files)?;
     if !args.command.is_empty() {
         processes.iter_mut().for_each(|process| launch::expect_libraries(process, files));
     }
     Ok(processes)
+}
+
+/// What to say of a mapped file that could not be opened.
+pub fn unreadable(path: &Path) -> String {
+    format!(
+        "{path:?} cannot be searched; grant CAP_DAC_READ_SEARCH if it is private, and also CAP_CHECKPOINT_RESTORE if it \
+         was deleted or replaced"
+    )
 }
 
 /// The processes that are meant, only to be looked at. A COMMAND never runs.
@@ -43,8 +61,16 @@ pub fn find_targets(
     if processes.is_empty() && !args.wait {
         bail!("no such process is running; check the TARGET, share its PID namespace, or give --wait");
     }
-    if !(args.wait && (is_open || processes.is_empty() || !args.command.is_empty())) {
+    for path in FxHashSet::from_iter(processes.iter().flat_map(Process::unreadable_files)) {
+        // With no TARGET, most are in processes that are not meant.
+        if !is_open || !with_site.contains(&true) {
+            log::warn!("{}", unreadable(path));
+        }
+    }
+    if !args.wait {
         planner.check_found(&processes)?;
+    } else if !is_open && !processes.is_empty() && args.command.is_empty() {
+        planner.check_found(&processes).unwrap_or_else(|error| log::warn!("waiting for a site to appear: {error:#}"));
     }
     let mut with_site = with_site.into_iter();
     processes.retain(|_| with_site.next() == Some(true) || !is_open);

@@ -16,6 +16,29 @@ use crate::target::files::Files;
 use crate::target::select::Selection;
 use crate::{console, host, survey, sys, watchdog};
 
+/// What each capability is for, and what is lost without it.
+const OPTIONAL: [(&str, CapabilitySet, &str, &str); 4] = [
+    ("ptrace", CapabilitySet::SYS_PTRACE, "CAP_SYS_PTRACE", "other users' and containers' processes cannot be targets"),
+    (
+        "private files",
+        CapabilitySet::DAC_READ_SEARCH,
+        "CAP_DAC_READ_SEARCH",
+        "programs and libraries that only another user may read cannot be probed or named",
+    ),
+    (
+        "deleted files",
+        CapabilitySet::CHECKPOINT_RESTORE,
+        "CAP_CHECKPOINT_RESTORE",
+        "a library that was deleted or replaced before ptagent saw it cannot be probed or named",
+    ),
+    (
+        "locked memory",
+        CapabilitySet::IPC_LOCK,
+        "CAP_IPC_LOCK",
+        "the rings, chiefly Intel PT's, must fit in `ulimit -l`",
+    ),
+];
+
 #[derive(Default)]
 struct Checklist {
     failed: bool,
@@ -51,20 +74,22 @@ pub fn run(args: &DoctorArgs) -> Result<Status> {
     let has_types =
         list.need("kernel types", crate::bpf::offsets::read().map(|_| crate::bpf::offsets::BTF_PATH.into()));
     let has_proc = list.need("/proc", host::check_proc().map(|()| "mounted for this PID namespace".into()));
-    let is_privileged =
-        list.need("privileges", host::check_privileges().map(|()| "may load eBPF and open perf events".into()));
+    let is_privileged = list
+        .need("privileges", host::check_privileges().map(|()| "has the capabilities for eBPF and perf events".into()));
     if kernel_is_new && has_types && has_proc && is_privileged {
         try_kernel(&mut list);
     }
     let real_time = sys::process::set_real_time(true).and_then(|()| sys::process::set_real_time(false));
-    let real_time = real_time.map(|()| "allowed".into()).map_err(|_| anyhow!("grant CAP_SYS_NICE"));
+    let real_time =
+        real_time.map(|()| "allowed".into()).map_err(|_| match host::has_capability(CapabilitySet::SYS_NICE) {
+            true => anyhow!("this cgroup has no real-time budget; give it some in cpu.rt_runtime_us"),
+            false => anyhow!("grant CAP_SYS_NICE"),
+        });
     Checklist::want("SCHED_FIFO", real_time, "a busy machine delays freezes, and timing stays exact");
-    let ptrace = host::has_capability(CapabilitySet::SYS_PTRACE).then(|| "may read any visible process".into());
-    Checklist::want(
-        "ptrace",
-        ptrace.ok_or(anyhow!("grant CAP_SYS_PTRACE")),
-        "other users' processes cannot be targets",
-    );
+    for (name, capability, grant, without) in OPTIONAL {
+        let held = host::has_capability(capability).then(|| format!("has {grant}"));
+        Checklist::want(name, held.ok_or_else(|| anyhow!("grant {grant}")), without);
+    }
     Checklist::want("Intel PT", try_pt(), "the software recorder is used");
     for (name, value) in pt_config::capabilities().unwrap_or_default() {
         Checklist::line("", "", &format!("{name} {value:#x}"));
@@ -77,7 +102,9 @@ pub fn run(args: &DoctorArgs) -> Result<Status> {
 }
 
 fn try_kernel(list: &mut Checklist) {
-    list.need("perf events", Sideband::open().map(|_| "opened on every CPU".into()));
+    if !list.need("perf events", Sideband::open().map(|_| "opened on every CPU".into())) {
+        return;
+    }
     let everything = Needs {
         uprobes: true,
         syscalls: true,
@@ -122,11 +149,7 @@ fn describe_target(args: &TargetArgs) -> Result<String> {
     let (_held, processes) = survey::inspect(args, &mut Files::new(&args.debug_dir))?;
     ensure!(!processes.is_empty(), "no such process is running; check the TARGET, or share its PID namespace");
     if let Some(path) = processes.iter().flat_map(|process| process.unreadable_files()).next() {
-        Checklist::line(
-            "absent",
-            "file",
-            &format!("{path:?} was deleted or replaced; grant CAP_CHECKPOINT_RESTORE to read it"),
-        );
+        Checklist::line("absent", "file", &survey::unreadable(path));
     }
     let names = std::collections::BTreeSet::from_iter(processes.iter().map(|process| printable(&process.name)));
     let threads = processes.iter().map(|process| process.threads.len() as u64).sum();

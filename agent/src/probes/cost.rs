@@ -37,7 +37,7 @@ impl TrapCost {
             (sys::now() - start) / CALLS
         };
         let cost = decoys.map(|decoy| (0..ROUNDS).map(|_| round(decoy)).min().unwrap_or(0));
-        super::links::close_later(vec![links]);
+        super::links::close_later(vec![links], ());
         Ok(Self(cost))
     }
 

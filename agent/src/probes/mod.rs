@@ -2,25 +2,27 @@
 
 pub mod cost;
 mod ifunc;
+pub mod late;
 mod links;
 pub mod plan;
+mod returns;
 pub mod rules;
 pub mod timing;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use ptagent_common::MAX_RETURN_SITES;
 use ptagent_common::control::SiteRequest;
-use ptagent_common::probe::{ALWAYS, Probe, role};
+use ptagent_common::probe::{Probe, role};
 use ptagent_common::rule::flag;
-use ptagent_trigger::{Caller, EventKind, ProbeSite, Trigger};
+use ptagent_common::{MAX_RETURN_SITES, MAX_RULES};
+use ptagent_trigger::{EventKind, ProbeSite, Trigger};
 use rustc_hash::FxHashSet;
 
 pub use self::links::Attachments;
 use self::plan::{Planned, Planner};
-use self::rules::{Rules, Site};
+use self::returns::ReturnSites;
+use self::rules::{Entry, Rules, Site};
 use crate::bpf::{Kernel, Uprobe};
 use crate::sys;
 use crate::target::files::{FileId, MappedFile};
@@ -34,11 +36,7 @@ pub struct Probes {
     pub planner: Planner,
     pub rules: Rules,
     pub attachments: Attachments,
-    /// By rule, file and offset.
-    return_sites: FxHashSet<(u16, FileId, u64)>,
-    /// Return sites that are not in place yet: the number of each, and whether it can close calls older than itself.
-    unsettled: Vec<(usize, bool)>,
-    kernel: Arc<Kernel>,
+    return_sites: ReturnSites,
 }
 
 /// What a recording can rely on when every trigger times something.
@@ -63,14 +61,14 @@ fn uprobe(site: &ProbeSite, rule: u16) -> Uprobe {
 
 /// Whether the file is a target's executable and no other visible process's.
 fn only_targets_run(file: &MappedFile, targets: &Processes) -> bool {
-    let runs = |&pid: &u32| file.is_run_by(pid);
-    targets.keys().any(runs) && !select::visible_pids().iter().any(|pid| !targets.contains_key(pid) && runs(pid))
+    let is_target = |pid: &u32| targets.get(pid).is_some_and(|process| process.is_alive());
+    targets.keys().any(|pid| is_target(pid) && file.is_run_by(*pid))
+        && !select::visible_pids().iter().any(|pid| !is_target(pid) && file.is_run_by(*pid))
 }
 
 impl Probes {
     /// Makes the rules on system calls and signals, which take effect at [`Rules::arm_numbered`].
     pub fn new(planner: Planner, kernel: Arc<Kernel>) -> Result<Self> {
-        kernel.control().site_since.iter().for_each(|since| since.store(u64::MAX, Relaxed));
         let (mut rules, attachments) = (Rules::new(kernel.clone()), Attachments::new(kernel.clone()));
         for (trigger, event, kind) in plan::events(&planner.triggers) {
             if matches!(kind, EventKind::Syscall | EventKind::Signal) {
@@ -79,7 +77,7 @@ impl Probes {
                 }
             }
         }
-        Ok(Self { planner, rules, attachments, return_sites: FxHashSet::default(), unsettled: Vec::new(), kernel })
+        Ok(Self { planner, rules, attachments, return_sites: ReturnSites::new(kernel) })
     }
 
     /// There is none unless every trigger is timed, and has been found.
@@ -92,32 +90,70 @@ impl Probes {
         self.planner.triggers.iter().enumerate().all(is_known).then_some(Focus { threshold, follows_threads })
     }
 
-    /// Makes the rules for the process's files, without attaching anything.
+    /// Makes the rules for the process's files, without attaching anything. A file that fails does not hold up the rest.
     pub fn prepare(&mut self, process: &Process, targets: &Processes) -> Result<()> {
-        for file in process.files() {
-            if !self.attachments.knows(&file.id) {
-                let plan = self.planner.plan(file, process)?;
-                let sites = plan.iter().flat_map(|planned| &planned.placement.probes);
-                let semaphores = sites.filter_map(|site| Some((site.offset, site.semaphore?))).collect();
-                self.attachments.add_file(file, !plan.is_empty() && only_targets_run(file, targets), semaphores);
-                self.add_rules(file, &plan)?;
-            }
+        let results = Vec::from_iter(process.files().map(|file| self.prepare_file(file, process, targets)));
+        results.into_iter().collect()
+    }
+
+    fn prepare_file(&mut self, file: &Arc<MappedFile>, process: &Process, targets: &Processes) -> Result<()> {
+        if self.attachments.is_in_use(&file.id) {
+            return Ok(());
         }
-        Ok(())
+        if !self.attachments.knows(&file.id) {
+            let plan = self.planner.plan(file, process)?;
+            if self.rules.in_use() + plan.len() > MAX_RULES / 2 || self.return_sites.in_use() > MAX_RETURN_SITES / 2 {
+                self.attachments.unused().into_iter().for_each(|file| self.retire(file));
+            }
+            let sites = plan.iter().flat_map(|planned| &planned.placement.probes);
+            let semaphores = sites.filter_map(|site| Some((site.offset, site.semaphore?))).collect();
+            self.attachments.add_file(file, semaphores);
+            self.add_rules(file, &plan).inspect_err(|_| self.retire(file.id))?;
+        }
+        self.attachments.start_using(&file.id, || only_targets_run(file, targets))
+    }
+
+    fn retire(&mut self, file: FileId) {
+        let rules = self.rules.retire(file);
+        self.return_sites.retire(file, &rules);
+        self.attachments.retire(&file, &rules);
+    }
+
+    /// Frees what was made for the files that no target runs, or is remembered to have.
+    pub fn tidy(&mut self, targets: &Processes) {
+        let unused = self.attachments.unused();
+        if !unused.is_empty() {
+            let mappings = targets.values().flat_map(|process| &process.mappings);
+            let remembered = FxHashSet::from_iter(mappings.filter_map(|mapping| Some(mapping.file()?.id)));
+            unused.into_iter().filter(|file| !remembered.contains(file)).for_each(|file| self.retire(file));
+        }
+        self.planner.tidy(|file| self.attachments.knows(file));
+    }
+
+    /// A trigger's rules that can fire.
+    fn active_rules(&self, trigger: usize) -> impl Iterator<Item = &Entry> {
+        let is_active = |entry: &&Entry| match &entry.site {
+            Some(site) => self.attachments.is_in_use(&site.file.id),
+            None => !plan::in_file(entry.kind),
+        };
+        self.rules.of(trigger).map(|(_, entry)| entry).filter(is_active)
     }
 
     /// Puts the probes into a prepared process.
     pub fn attach(&mut self, process: &Process) -> Result<()> {
-        process.files().try_for_each(|file| self.attachments.attach(&file.id, Some(process.pid)))?;
-        self.settle_return_sites();
-        Ok(())
+        let results = Vec::from_iter(process.files().map(|file| self.attachments.attach(&file.id, process.pid)));
+        self.return_sites.settle();
+        results.into_iter().collect()
     }
 
-    /// Since when a prepared process has had code that is to be probed and is not, if it has any.
-    pub fn unprobed_since(&self, process: &Process) -> Option<u64> {
-        let is_left_out = |file: &Arc<MappedFile>| self.attachments.leaves_out(&file.id, process.pid);
+    /// Since when a prepared process has had code that is to be probed and is not, if it has any. No probe has counted
+    /// for one that `was_no_target`.
+    pub fn unprobed_since(&self, process: &Process, was_no_target: bool) -> Option<u64> {
+        let is_left_out = |file: &Arc<MappedFile>| {
+            self.attachments.has_probes(&file.id) && (was_no_target || !self.attachments.covers(&file.id, process.pid))
+        };
         let mappings = process.current_mappings().filter(|mapping| mapping.file().is_some_and(is_left_out));
-        mappings.map(|mapping| mapping.lifetime.start.max(process.watched.start)).min()
+        mappings.map(|mapping| mapping.lifetime.start.max(process.due)).min()
     }
 
     /// Whatever can end a call goes in before the entries, so that no call is opened that cannot be closed.
@@ -137,38 +173,12 @@ impl Probes {
                 ends.extend(exits);
             }
             for caller in placement.callers.iter().filter(|_| placement.compiled.rule.has(flag::JUMPS)) {
-                ends.extend(self.return_site(rule, file.id, caller));
+                ends.extend(self.return_sites.add(rule, file.id, caller));
             }
         }
         ends.extend(entries);
         self.attachments.add_probes(&file.id, None, ends);
         Ok(())
-    }
-
-    /// The probes for one caller of a function that can leave by a jump, unless they are in place or too many.
-    ///
-    /// A call that was unwound or went unseen leaves its record open, and a later arrival at the return site must not
-    /// close that. After a direct call, every arrival follows a new entry. After an indirect one it may follow some
-    /// other callee, so the call instruction is probed too, and only calls that began with both in place are closed.
-    fn return_site(&mut self, rule: u16, file: FileId, caller: &Caller) -> Vec<Uprobe> {
-        let number = self.return_sites.len();
-        if number == MAX_RETURN_SITES || !self.return_sites.insert((rule, file, caller.return_offset)) {
-            return Vec::new();
-        }
-        self.unsettled.push((number, caller.direct && !caller.join));
-        let at = |offset, role| {
-            let probe = Probe { roles: role | role::STEPPED, condition: ALWAYS, rule, depth: number as u32 };
-            Uprobe { offset, semaphore: None, probe }
-        };
-        let call = (!caller.direct).then(|| at(caller.call_offset, role::CALL_SITE));
-        call.into_iter().chain([at(caller.return_offset, role::RETURN_SITE)]).collect()
-    }
-
-    fn settle_return_sites(&mut self) {
-        let now = sys::now();
-        for (number, any_call) in self.unsettled.drain(..) {
-            self.kernel.control().site_since[number].store(if any_call { 0 } else { now }, Relaxed);
-        }
     }
 
     /// Probes a return site that the kernel has met. Calls that return where none can go are counted as untimed.
@@ -177,17 +187,17 @@ impl Probes {
         let callee = self.rules.entries.get(usize::from(rule))?.site.clone()?;
         let mapping = targets.get(&request.pid)?.mapping_at(request.address, sys::now())?;
         let (file, offset) = (mapping.file()?, mapping.offset_of(request.address));
-        if self.return_sites.contains(&(rule, file.id, offset)) {
+        if self.return_sites.contains(rule, file.id, offset) {
             return None;
         }
         let caller = file.image()?.caller(offset, &callee.placement, file.id == callee.file.id)?;
-        let probes = Some(self.return_site(rule, file.id, &caller)).filter(|probes| !probes.is_empty())?;
+        let probes = Some(self.return_sites.add(rule, file.id, &caller)).filter(|probes| !probes.is_empty())?;
         self.attachments.add_probes(&file.id, None, probes);
-        if let Err(error) = self.attachments.attach(&file.id, None) {
+        if let Err(error) = self.attachments.update(&file.id) {
             log::warn!("{error:#}");
             self.attachments.withdraw_last(&file.id);
         }
-        self.settle_return_sites();
+        self.return_sites.settle();
         Some(())
     }
 

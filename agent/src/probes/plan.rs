@@ -1,5 +1,6 @@
 //! Works out, once for each file, where the triggers' probes go.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -16,6 +17,7 @@ use crate::target::process::Process;
 
 /// How many of a file's unusable matches are named.
 const MAX_SKIPS_SHOWN: usize = 10;
+const MAX_PLANS: usize = 4096;
 
 #[derive(Clone)]
 pub struct Planned {
@@ -24,12 +26,16 @@ pub struct Planned {
     pub placement: Arc<Placement>,
 }
 
+/// A file's size and the time at which its inode last changed. Once a file is closed, its id can pass to another: images
+/// are often built with every modification time the same.
+type Stamp = (u64, i64, i64);
+
 pub struct Planner {
     pub triggers: Arc<[Trigger]>,
-    plans: FxHashMap<FileId, Arc<[Planned]>>,
+    plans: FxHashMap<FileId, (Stamp, Arc<[Planned]>)>,
 }
 
-fn in_file(kind: EventKind) -> bool {
+pub fn in_file(kind: EventKind) -> bool {
     matches!(kind, EventKind::Function | EventKind::Point)
 }
 
@@ -64,10 +70,11 @@ impl Planner {
 
     /// A file that fails is not tried again. The process is one that maps it.
     pub fn plan(&mut self, file: &MappedFile, process: &Process) -> Result<Arc<[Planned]>> {
-        if let Some(plan) = self.plans.get(&file.id) {
+        let stamp = file.handle.metadata().map(|it| (it.len(), it.ctime(), it.ctime_nsec()))?;
+        if let Some((_, plan)) = self.plans.get(&file.id).filter(|(known, _)| *known == stamp) {
             return Ok(plan.clone());
         }
-        self.plans.insert(file.id, Arc::default());
+        self.plans.insert(file.id, (stamp, Arc::default()));
         let (mut plan, mut said) = (Vec::new(), FxHashSet::default());
         for (trigger, event, _) in events(&self.triggers).filter(|&(.., kind)| in_file(kind)) {
             let parsed = &self.triggers[trigger];
@@ -91,7 +98,7 @@ impl Planner {
                 plan.push(Planned { trigger, event, placement: Arc::new(placement) });
             }
         }
-        Ok(self.plans.entry(file.id).insert_entry(plan.into()).get().clone())
+        Ok(self.plans.entry(file.id).insert_entry((stamp, plan.into())).get().1.clone())
     }
 
     /// Whether a trigger could fire in the process. With no triggers, any process will do.
@@ -108,7 +115,7 @@ impl Planner {
         let mut seen = FxHashSet::default();
         let files = Vec::from_iter(processes.iter().flat_map(Process::files).filter(|file| seen.insert(file.id)));
         for (trigger, event, _) in events(&self.triggers).filter(|&(.., kind)| in_file(kind)) {
-            let mut planned = self.plans.values().flat_map(|plan| plan.iter());
+            let mut planned = self.plans.values().flat_map(|(_, plan)| plan.iter());
             if planned.any(|planned| (planned.trigger, planned.event) == (trigger, event)) {
                 continue;
             }
@@ -120,17 +127,16 @@ impl Planner {
                 log::warn!("no target has loaded {module:?}; it will be probed if one does");
                 continue;
             }
-            for path in FxHashSet::from_iter(processes.iter().flat_map(Process::unreadable_files)) {
-                log::warn!("{path:?} was not searched: it was deleted, replaced or is unreadable");
-            }
             bail!(BadInput::from(parsed.not_found(event, &images)));
         }
         Ok(())
     }
 
-    /// Forgets the files in which nothing was found. They are cheap to search again.
+    /// Forgets the plans that are not to be kept. That a file has no site is remembered while there is room, since
+    /// every new process may bring the same libraries.
     pub fn tidy(&mut self, keep: impl Fn(&FileId) -> bool) {
-        self.plans.retain(|id, plan| !plan.is_empty() || keep(id));
+        let has_room = self.plans.len() <= MAX_PLANS;
+        self.plans.retain(|id, (_, plan)| keep(id) || plan.is_empty() && has_room);
     }
 }
 

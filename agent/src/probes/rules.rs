@@ -1,6 +1,6 @@
 //! The table of rules: the kernel's copy, the watchdog's, and what is needed to describe a hit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -12,7 +12,7 @@ use ptagent_trigger::{Compiled, EventKind, Placement};
 use crate::bpf::Kernel;
 use crate::exit::BadInput;
 use crate::sys::bpf::Plain;
-use crate::target::files::MappedFile;
+use crate::target::files::{FileId, MappedFile};
 use crate::watchdog::{Watched, WatchedRules};
 
 /// Where a rule's probes are.
@@ -32,6 +32,9 @@ pub struct Entry {
 
 pub struct Rules {
     pub entries: Vec<Entry>,
+    /// The entries whose file has been let go. Each is used again only for the same trigger and action, so that whatever
+    /// still holds its number is not misled.
+    retired: BTreeSet<u16>,
     pub watched: WatchedRules,
     patterns: Vec<Pattern>,
     by_number: BTreeMap<u32, RuleList>,
@@ -42,6 +45,7 @@ impl Rules {
     pub fn new(kernel: Arc<Kernel>) -> Self {
         Self {
             entries: Vec::new(),
+            retired: BTreeSet::new(),
             watched: WatchedRules::default(),
             patterns: Vec::new(),
             by_number: BTreeMap::new(),
@@ -50,7 +54,9 @@ impl Rules {
     }
 
     pub fn add(&mut self, trigger: usize, kind: EventKind, mut compiled: Compiled, site: Option<Site>) -> Result<u16> {
-        if self.entries.len() == MAX_RULES {
+        let fits = |entry: &Entry| entry.trigger == trigger && entry.compiled.rule.action == compiled.rule.action;
+        let reused = self.retired.iter().copied().find(|&index| fits(&self.entries[usize::from(index)]));
+        if reused.is_none() && self.entries.len() == MAX_RULES {
             bail!(BadInput(format!("the triggers match more than {MAX_RULES} sites; use a narrower name")));
         }
         compiled.rule.trigger = trigger as u8;
@@ -59,13 +65,29 @@ impl Rules {
         for term in terms.iter_mut().filter(|term| term.test & test::STRING != 0) {
             term.literal = self.intern(&patterns[term.literal as usize])? as u64;
         }
-        let index = self.entries.len() as u16;
+        let index = reused.unwrap_or(self.entries.len() as u16);
+        let is_span = compiled.rule.action != action::FIRE;
         let watched = Watched::new(&compiled.rule, site.as_ref().and_then(returns_from_entry).unwrap_or_default());
-        self.watched.write().expect("no holder panics").push(watched);
-        self.entries.push(Entry { trigger, kind, compiled, site });
+        put(&mut self.watched.write().expect("no holder panics"), index, watched);
+        put(&mut self.entries, index, Entry { trigger, kind, compiled, site });
+        self.retired.remove(&index);
         self.change(index, |_| {})?;
-        self.link_span(trigger);
+        if is_span {
+            self.link_span(trigger);
+        }
         Ok(index)
+    }
+
+    /// Frees the rules for a file's sites, and returns them.
+    pub fn retire(&mut self, file: FileId) -> BTreeSet<u16> {
+        let take = |(index, entry): (u16, &mut Entry)| entry.site.take_if(|site| site.file.id == file).map(|_| index);
+        let retired = BTreeSet::from_iter((0..).zip(&mut self.entries).filter_map(take));
+        self.retired.extend(&retired);
+        retired
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.entries.len() - self.retired.len()
     }
 
     fn intern(&mut self, pattern: &Pattern) -> Result<usize> {
@@ -84,9 +106,6 @@ impl Rules {
 
     /// An open span is known by the rule that opened it, but `stuck` is in the one that closes it.
     fn link_span(&self, trigger: usize) {
-        if self.entries.last().is_some_and(|entry| entry.compiled.rule.action == action::FIRE) {
-            return;
-        }
         let closes = |entry: &Entry| entry.trigger == trigger && entry.compiled.rule.action == action::CLOSE;
         let closer = self.entries.iter().position(closes).map(|index| index as u16);
         let mut watched = self.watched.write().expect("no holder panics");
@@ -123,8 +142,16 @@ impl Rules {
         Ok(self.by_number.iter().try_for_each(|(&slot, rules)| table.set(slot, rules, 0))?)
     }
 
+    /// A trigger's rules, retired ones too: it has none only if it was never found.
     pub fn of(&self, trigger: usize) -> impl Iterator<Item = (u16, &Entry)> {
         (0..).zip(&self.entries).filter(move |(_, entry)| entry.trigger == trigger)
+    }
+}
+
+fn put<T>(list: &mut Vec<T>, index: u16, item: T) {
+    match list.get_mut(usize::from(index)) {
+        Some(place) => *place = item,
+        None => list.push(item),
     }
 }
 

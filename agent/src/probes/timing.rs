@@ -49,13 +49,13 @@ pub struct Tuner {
 
 /// Why a trigger cannot be timed lazily.
 fn obstacle(probes: &Probes, trigger: usize, health: &Health) -> Option<String> {
-    if probes.rules.of(trigger).nth(MAX_LAZY_FUNCTIONS).is_some() {
+    if probes.active_rules(trigger).nth(MAX_LAZY_FUNCTIONS).is_some() {
         return Some(format!("it matches more than {MAX_LAZY_FUNCTIONS} functions"));
     }
-    if let Some(name) = probes.attachments.files().find_map(|file| file.image()?.stack_switcher()) {
+    if let Some(name) = probes.attachments.files_in_use().find_map(|file| file.image()?.stack_switcher()) {
         return Some(format!("the program may switch stacks, with {name}"));
     }
-    probes.rules.of(trigger).find_map(|(_, entry)| {
+    probes.active_rules(trigger).find_map(|entry| {
         let rule = &entry.compiled.rule;
         let reason = match &entry.site {
             Some(site) if plan::times_own_calls(&site.placement) => match &site.placement.lazy_obstacle {
@@ -99,11 +99,19 @@ impl Tuner {
         probes.set_lazy(trigger, lazy)
     }
 
+    /// Forgets why triggers are timed exactly, since the code that was the reason may have gone.
+    pub fn reconsider(&mut self) {
+        for state in self.triggers.iter_mut().filter(|state| state.mode == Mode::Exact && self.timing != Timing::Exact)
+        {
+            state.mode = Mode::Undecided;
+        }
+    }
+
     /// Acts on rules that have been added, and on code that has been loaded.
     pub fn apply(&mut self, probes: &mut Probes, health: &Health) -> Result<()> {
         for trigger in 0..self.triggers.len() {
             let mode = self.triggers[trigger].mode;
-            let has_rules = probes.rules.of(trigger).next().is_some();
+            let has_rules = probes.active_rules(trigger).next().is_some();
             if mode == Mode::Lazy || mode == Mode::Undecided && self.timing == Timing::Lazy && has_rules {
                 match obstacle(probes, trigger, health) {
                     Some(why) => self.switch(probes, trigger, Mode::Exact, &why)?,

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,6 +14,8 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use super::files::{FileName, Files, MappedFile, Root};
 
 pub const FOREVER: u64 = u64::MAX;
+/// Mappings are checked against the kernel's list once they are this many more than twice what the last check left.
+const UNCHECKED_MAPPINGS: usize = 16;
 
 #[derive(Clone)]
 pub enum Backing {
@@ -69,6 +72,10 @@ pub struct Process {
     has_executable_data: bool,
     /// From when it became a target until it ended.
     pub watched: Range<u64>,
+    /// From when it was meant to be one.
+    pub due: u64,
+    /// How many mappings were current at the last check.
+    checked_mappings: usize,
 }
 
 pub fn thread_ids(pid: u32) -> io::Result<Vec<u32>> {
@@ -77,6 +84,11 @@ pub fn thread_ids(pid: u32) -> io::Result<Vec<u32>> {
 
 pub fn numbered_entries(directory: &str) -> io::Result<Vec<u32>> {
     Ok(std::fs::read_dir(directory)?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
+}
+
+/// A process that is ending, or has ended and not been waited for, is not.
+pub fn is_running(pid: u32) -> bool {
+    !std::fs::read_link(format!("/proc/{pid}/exe")).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
 fn thread_name(pid: u32, tid: u32) -> String {
@@ -113,32 +125,48 @@ pub fn code_mappings(pid: u32) -> io::Result<(u32, Vec<Mapped>)> {
 }
 
 impl Process {
-    pub fn scan(pid: u32, files: &mut Files) -> io::Result<Self> {
-        let (tid, mappings) = code_mappings(pid)?;
-        let mut process = Self {
+    fn new(pid: u32, root: Root, watched: Range<u64>) -> Self {
+        Self {
             pid,
             name: thread_name(pid, pid),
-            root: Root::of(tid)?,
+            root,
             threads: BTreeMap::new(),
             mappings: Vec::new(),
             expected: Vec::new(),
             has_executable_data: false,
-            watched: 0..FOREVER,
-        };
+            watched,
+            due: 0,
+            checked_mappings: 0,
+        }
+    }
+
+    pub fn scan(pid: u32, files: &mut Files) -> io::Result<Self> {
+        let (tid, mappings) = code_mappings(pid)?;
+        let mut process = Self::new(pid, Root::of(tid)?, 0..FOREVER);
         process.update(&mappings, files)?;
         Ok(process)
     }
 
+    /// Stands for a process that ended before anything was known of it.
+    pub fn vanished(pid: u32) -> io::Result<Self> {
+        Ok(Self::new(pid, Root::of(std::process::id())?, 0..0))
+    }
+
     /// Catches up after side-band records were lost.
     pub fn rescan(&mut self, files: &mut Files) -> io::Result<()> {
-        self.update(&code_mappings(self.pid)?.1, files)
+        let (_, mappings) = code_mappings(self.pid)?;
+        self.keep_mappings(&mappings);
+        self.update(&mappings, files)
     }
 
     fn update(&mut self, mappings: &[Mapped], files: &mut Files) -> io::Result<()> {
         for mapped in mappings {
             self.map(mapped, 0, files);
         }
-        for tid in thread_ids(self.pid)? {
+        self.checked_mappings = mappings.len();
+        let (tids, now) = (thread_ids(self.pid)?, crate::sys::now());
+        self.threads.values_mut().for_each(|thread| thread.ended = thread.ended.min(now));
+        for tid in tids {
             self.threads.insert(tid, Thread { name: thread_name(self.pid, tid), ended: FOREVER });
         }
         Ok(())
@@ -174,8 +202,36 @@ impl Process {
         self.mappings.push(new);
     }
 
-    fn open(&self, name: &FileName, files: &mut Files) -> Backing {
-        files.open_mapped(self.pid, &self.root, name).map_or_else(
+    /// There is no notice of code that is unloaded. Looking for it takes a lock in the target, so that is done seldom.
+    pub fn check_mappings_if_grown(&mut self) {
+        if self.current_mappings().count() > 2 * self.checked_mappings + UNCHECKED_MAPPINGS
+            && let Ok((_, actual)) = code_mappings(self.pid)
+        {
+            self.keep_mappings(&actual);
+        }
+    }
+
+    /// Ends the mappings that overlap none of the `actual` ones, which are in order of address.
+    fn keep_mappings(&mut self, actual: &[Mapped]) {
+        let now = crate::sys::now();
+        for mapping in self.mappings.iter_mut().filter(|mapping| mapping.lifetime.end == FOREVER) {
+            let first = actual.partition_point(|it| it.addresses.end <= mapping.addresses.start);
+            let mut overlapping = actual[first..].iter().take_while(|it| it.addresses.start < mapping.addresses.end);
+            let inode = mapping.file().and_then(|file| file.handle.metadata().ok()).map(|file| file.ino());
+            if !overlapping.any(|it| inode.is_none_or(|inode| inode == it.inode)) {
+                mapping.lifetime.end = now;
+            }
+        }
+        self.checked_mappings = self.current_mappings().count();
+    }
+
+    fn open(&mut self, name: &FileName, files: &mut Files) -> Backing {
+        // There is no notice of a change of root either.
+        let file = files.open_mapped(self.pid, &self.root, name).or_else(|_| {
+            self.find_root();
+            files.open_mapped(self.pid, &self.root, name)
+        });
+        file.map_or_else(
             |error| {
                 log::debug!("cannot open {:?} of pid {}: {error}", name.path, self.pid);
                 Backing::Unreadable(name.path.to_owned())
@@ -195,6 +251,8 @@ impl Process {
             expected: Vec::new(),
             has_executable_data: self.has_executable_data,
             watched: time..FOREVER,
+            due: time,
+            checked_mappings: self.checked_mappings,
         }
     }
 
@@ -202,7 +260,15 @@ impl Process {
         for mapping in &mut self.mappings {
             mapping.lifetime.end = mapping.lifetime.end.min(time);
         }
+        for thread in self.threads.values_mut() {
+            thread.ended = thread.ended.min(time);
+        }
         self.expected.clear();
+        (self.checked_mappings, self.has_executable_data) = (0, false);
+        self.find_root();
+    }
+
+    fn find_root(&mut self) {
         if let Ok(root) = Root::of(self.pid) {
             self.root = root;
         }
@@ -255,6 +321,10 @@ impl Process {
         }
         let mut bytes = vec![0; len];
         read_memory(self.pid, mapping.addresses.start, &mut bytes).ok().map(|()| bytes)
+    }
+
+    pub fn remembers_before(&self, time: u64) -> bool {
+        self.threads.values().any(|thread| thread.ended < time) || self.mappings.iter().any(|it| it.lifetime.end < time)
     }
 
     /// Forgets the threads and mappings that were gone before this time.

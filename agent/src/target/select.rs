@@ -1,13 +1,17 @@
 //! Which processes the user means.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use ptagent_analysis::printable;
 
-use super::files::Files;
+use super::cgroup;
+use super::files::{FileId, Files, Root};
 use super::process::{Process, numbered_entries};
 use crate::exit::BadInput;
 
@@ -29,7 +33,8 @@ pub enum Selection {
 
 pub fn visible_pids() -> Vec<u32> {
     let mut pids = numbered_entries("/proc").unwrap_or_default();
-    pids.retain(|&pid| pid != std::process::id());
+    let own = std::process::id();
+    pids.retain(|&pid| pid != own);
     pids
 }
 
@@ -37,31 +42,43 @@ fn executable(pid: u32) -> PathBuf {
     format!("/proc/{pid}/exe").into()
 }
 
-fn runs(pid: u32, wanted: &Path) -> bool {
-    let Ok(actual) = executable(pid).read_link() else { return false };
-    let actual = actual.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or(&*actual, Path::new);
-    actual == wanted
-        || actual.file_name() == Some(wanted.as_os_str())
-        || wanted.canonicalize().is_ok_and(|it| it == actual)
+/// The path of a process's program, as it sees it, even if the file has been deleted.
+pub fn program(pid: u32) -> Option<PathBuf> {
+    let link = executable(pid).read_link().ok()?;
+    let link = link.as_os_str().as_bytes();
+    Some(OsStr::from_bytes(link.strip_suffix(b" (deleted)").unwrap_or(link)).into())
 }
 
-fn cgroup_members(directory: &Path, members: &mut BTreeSet<u32>) -> std::io::Result<()> {
-    members.extend(
-        std::fs::read_to_string(directory.join("cgroup.procs"))?.lines().filter_map(|it| it.parse::<u32>().ok()),
-    );
-    for entry in directory.read_dir()?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
-        // A group can be removed while it is read.
-        let _ = cgroup_members(&entry.path(), members);
-    }
-    Ok(())
+/// Whether what `--exe` gives is this program's path or file name.
+pub fn names(wanted: &Path, program: &Path) -> bool {
+    program == wanted
+        || program.file_name() == Some(wanted.as_os_str())
+        || wanted.canonicalize().is_ok_and(|it| it == program)
+}
+
+pub fn runs(pid: u32, wanted: &Path) -> bool {
+    let is_link_in_its_root = || {
+        let file = Root::of(pid)?.open(wanted)?;
+        io::Result::Ok(FileId::of(&file.metadata()?) == FileId::of(&executable(pid).metadata()?))
+    };
+    program(pid).is_some_and(|it| names(wanted, &it) || wanted.is_absolute() && is_link_in_its_root().unwrap_or(false))
+}
+
+/// This is asked of every process before arming, so it takes one read.
+fn parent_of(pid: u32) -> Option<u32> {
+    let mut start = [0; 128];
+    let len = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut start).ok()?;
+    // The name may hold anything, but no later field holds a parenthesis.
+    let after_name = start[..len].rsplit(|&byte| byte == b')').next()?;
+    str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
 }
 
 /// The processes, with their children and theirs.
 fn with_descendants(mut pids: BTreeSet<u32>) -> BTreeSet<u32> {
     let mut children = BTreeMap::<u32, Vec<u32>>::new();
     for pid in visible_pids() {
-        if let Ok(stat) = procfs::process::Process::new(pid as i32).and_then(|process| process.stat()) {
-            children.entry(stat.ppid as u32).or_default().push(pid);
+        if let Some(parent) = parent_of(pid) {
+            children.entry(parent).or_default().push(pid);
         }
     }
     let mut parents = Vec::from_iter(pids.iter().copied());
@@ -86,20 +103,6 @@ fn gone(pid: u32) -> anyhow::Error {
 }
 
 impl Selection {
-    /// Whether a process that appears later may be meant, without looking at its code.
-    pub fn admits(&self, pid: u32) -> bool {
-        pid != std::process::id()
-            && match self {
-                Self::Pids(_) => false,
-                Self::Executable(path) => runs(pid, path),
-                Self::Cgroup(directory) => {
-                    let mut members = BTreeSet::new();
-                    cgroup_members(directory, &mut members).is_ok() && members.contains(&pid)
-                }
-                Self::WithSite { .. } => true,
-            }
-    }
-
     /// The running processes that may be meant.
     pub fn scan(&self, files: &mut Files) -> Result<Vec<Process>> {
         let mut named = BTreeSet::new();
@@ -111,16 +114,11 @@ impl Selection {
             Self::Executable(path) => {
                 with_descendants(visible_pids().into_iter().filter(|&it| runs(it, path)).collect())
             }
-            Self::Cgroup(directory) => {
-                let mut members = BTreeSet::new();
-                cgroup_members(directory, &mut members).map_err(|error| {
-                    BadInput(format!(
-                        "cannot read cgroup {directory:?}: {error}; give a directory under /sys/fs/cgroup"
-                    ))
-                })?;
-                members.retain(|&pid| pid != 0 && pid != std::process::id());
-                members
-            }
+            Self::Cgroup(directory) => cgroup::members(directory).map_err(|error| {
+                BadInput(format!(
+                    "cannot read cgroup {directory:?}: {error}; give a directory under /sys/fs/cgroup, or --wait for it"
+                ))
+            })?,
             Self::WithSite { .. } => visible_pids().into_iter().collect(),
         };
         let (mut processes, mut denied) = (Vec::new(), 0);
@@ -149,7 +147,7 @@ impl Selection {
         let Self::WithSite { any_number: false } = self else { return Ok(()) };
         let mut programs = BTreeMap::new();
         for process in processes {
-            programs.entry(executable(process.pid).read_link().unwrap_or_default()).or_insert(process.pid);
+            programs.entry(program(process.pid).unwrap_or_default()).or_insert(process.pid);
         }
         if programs.len() <= MAX_PROGRAMS {
             return Ok(());

@@ -3,7 +3,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use perf_event::data::Record;
 use perf_event::events::Software;
 use perf_event::{Builder, Clock, SampleFlag, Sampler};
@@ -37,8 +37,7 @@ impl Sideband {
         builder.sample(SampleFlag::TIME).sample_id_all(true).clockid(Clock::MONOTONIC).wakeup_watermark(1);
         let cpus = host::online_cpus()?;
         let open = |&cpu: &u32| {
-            let event =
-                builder.one_cpu(cpu as usize).build().context("cannot open a perf event; `ptagent doctor` says why")?;
+            let event = builder.one_cpu(cpu as usize).build().map_err(host::explain_perf_failure)?;
             event.sampled(RING_BYTES).map_err(|error| host::explain_ring_failure(error, RING_BYTES * cpus.len()))
         };
         cpus.iter().map(open).collect::<Result<_>>().map(Self)
