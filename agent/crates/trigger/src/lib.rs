@@ -22,7 +22,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use compile::{Compiled, Format, ValueName};
 pub use diagnostic::Diagnostic;
-pub use elf::{DebugLinks, ElfError, Image, debug_links, is_debug_file_for};
+pub use elf::{DebugLinks, ElfError, GoFunction, GoScope, GoTable, Image, debug_links, is_debug_file_for};
 pub use list::{Listed, list_syscalls};
 pub use parse::{parse, parse_site};
 pub use place::{Caller, Found, Ifunc, Placement, ProbeSite};

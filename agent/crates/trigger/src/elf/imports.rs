@@ -24,12 +24,6 @@ impl Image {
         tables.flat_map(|table| table.array().iter().map(move |relocation| (table, relocation)))
     }
 
-    pub(super) fn relocated_pointer(&self, address: u64) -> Option<u64> {
-        self.relocations()
-            .find(|(_, each)| each.r_offset.get(Le) == address && each.r_type(Le, false) == elf::R_X86_64_RELATIVE)
-            .map(|(_, relocation)| relocation.r_addend.get(Le) as u64)
-    }
-
     /// The slots by their addresses.
     pub(crate) fn slots(&self) -> &Slots {
         self.slots.get_or_init(|| {

@@ -3,6 +3,7 @@
 mod file;
 mod frames;
 mod go;
+mod go_table;
 mod imports;
 mod links;
 mod symbols;
@@ -20,6 +21,7 @@ use crate::dwarf;
 pub use file::ElfError;
 pub(crate) use file::{File, Section};
 pub(crate) use frames::Cfa;
+pub use go_table::{GoFunction, GoScope, GoTable};
 pub(crate) use imports::Slot;
 pub use links::{DebugLinks, debug_links, is_debug_file_for};
 pub(crate) use symbols::{Symbol, SymbolKind};
@@ -33,7 +35,7 @@ pub struct Image {
     cold_owners: OnceLock<FxHashMap<u64, Vec<u64>>>,
     frames: OnceLock<Vec<frames::Entry>>,
     slots: OnceLock<imports::Slots>,
-    go: OnceLock<Vec<go::Function>>,
+    go: OnceLock<Option<GoTable>>,
     stack_switcher: OnceLock<Option<&'static str>>,
     pub(crate) dwarf: OnceLock<Option<dwarf::Store>>,
     pub(crate) cache: Cache,
@@ -81,7 +83,8 @@ impl Image {
         )
     }
 
-    pub(crate) fn is_executable(&self) -> bool {
+    /// Whether it is a program, and not a library.
+    pub fn is_executable(&self) -> bool {
         !self.file.relocatable
             || self.file.dynamic(elf::DT_DEBUG).is_some()
             || self.file.dynamic(elf::DT_FLAGS_1).is_some_and(|flags| flags & u64::from(elf::DF_1_PIE) != 0)
@@ -101,7 +104,7 @@ impl Image {
     pub(crate) fn extent_around(&self, address: u64) -> Option<Range<u64>> {
         let described = || self.frame(address).map(|frame| frame.range());
         let named = || self.symbol_around(address).map(|symbol| symbol.range());
-        self.go_function(address).map(|function| function.range.clone()).or_else(described).or_else(named)
+        self.go_function(address).map(|function| function.range).or_else(described).or_else(named)
     }
 
     /// The extent of the function that starts at an address.

@@ -11,8 +11,8 @@ use object::read::elf::FileHeader;
 use object::{LittleEndian as Le, SymbolIndex};
 use rustc_hash::FxHashMap;
 
-use super::Image;
 use super::file::{File, Section, header, string_at};
+use super::{GoTable, Image};
 
 const MAX_MINI_DEBUG_BYTES: u64 = 256 << 20;
 
@@ -133,7 +133,7 @@ impl Image {
     }
 
     /// Whether only the exported functions have names.
-    pub(crate) fn is_stripped(&self) -> bool {
+    pub fn is_stripped(&self) -> bool {
         self.tables().iter().all(|table| table.entries.kind != elf::SHT_SYMTAB)
     }
 
@@ -143,9 +143,9 @@ impl Image {
             .tables()
             .iter()
             .flat_map(move |table| table.containing(needle).filter_map(|entry| table.symbol(entry)));
-        let go = if self.is_stripped() { self.go_functions() } else { &[] };
+        let go = self.go_table().filter(|_| self.is_stripped()).into_iter().flat_map(GoTable::functions);
         let finder = memmem::Finder::new(needle);
-        let go = go.iter().map(|function| function.symbol()).filter(move |symbol| finder.find(symbol.name).is_some());
+        let go = go.map(|function| function.symbol()).filter(move |symbol| finder.find(symbol.name).is_some());
         listed.chain(go).filter(|symbol| self.code(symbol.address).is_some())
     }
 
