@@ -55,6 +55,11 @@ impl Layout {
         })
     }
 
+    /// For memory with no file behind it, where an offset serves as the address.
+    pub fn flat() -> Self {
+        Self { segments: vec![(0..u64::MAX, 0)], ..Self::default() }
+    }
+
     /// The address that symbols and debug data use for a file offset.
     pub fn address(&self, offset: u64) -> Option<u64> {
         let (offsets, address) = self.segments.iter().find(|(offsets, _)| offsets.contains(&offset))?;
@@ -80,14 +85,36 @@ impl Layout {
     }
 
     /// The bounds of the function that holds `address`, by the unwind tables, which stripping leaves in place.
-    pub fn function(&self, address: u64) -> Option<Range<u64>> {
+    /// Also whether it is what signal handlers return to.
+    pub fn function(&self, address: u64) -> Option<(Range<u64>, bool)> {
         let (frames, index) = (self.eh_frame.as_ref()?, self.eh_frame_hdr.as_ref()?);
         let bases = BaseAddresses::default().set_eh_frame(frames.address).set_eh_frame_hdr(index.address);
         let index = EhFrameHdr::new(&index.bytes, LittleEndian).parse(&bases, 8).ok()?;
         let frames = EhFrame::new(&frames.bytes, LittleEndian);
         let entry = index.table()?.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset).ok()?;
-        Some(entry.initial_address()..entry.end_address())
+        Some((entry.initial_address()..entry.end_address(), entry.is_signal_trampoline()))
     }
+
+    /// Where the function at an address leads, if all that it does is to jump. `file` is the whole file.
+    pub fn jump_target(&self, file: &[u8], address: u64) -> Option<u64> {
+        let offset = self.segments.iter().find_map(|(offsets, start)| {
+            offsets.start.checked_add(address.checked_sub(*start)?).filter(|offset| offsets.contains(offset))
+        })?;
+        let mut code = Decoder::with_ip(64, file.get(offset as usize..)?, address, DecoderOptions::NONE).into_iter();
+        let first = code.find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)?;
+        first.is_jmp_short_or_near().then(|| first.near_branch_target())
+    }
+}
+
+/// Whether a compressed section claims a size that cannot be meant. blazesym would try to allocate it, and so abort.
+pub fn has_absurd_section(file: &[u8]) -> bool {
+    /// Twice what zlib can reach.
+    const MAX_RATIO: u64 = 2048;
+    const MAX_BYTES: u64 = 8 << 30;
+    Elf::parse(file).is_ok_and(|elf| {
+        let mut ranges = elf.sections().filter_map(|section| section.compressed_file_range().ok());
+        ranges.any(|range| range.uncompressed_size > range.compressed_size.saturating_mul(MAX_RATIO).min(MAX_BYTES))
+    })
 }
 
 fn imports(elf: &Elf) -> Option<FxHashMap<u64, String>> {

@@ -2,6 +2,10 @@
 //! for the places whose lines are asked for.
 
 mod frame;
+#[path = "../../../trigger/src/elf/go_table.rs"]
+#[expect(dead_code, reason = "the rest of it is for placing probes and for unwinding")]
+mod go_table;
+mod index;
 mod layout;
 mod names;
 mod tables;
@@ -19,7 +23,7 @@ pub use frame::{Activity, Frame, FrameId, Loss};
 use ptagent_snapshot::{Module, ModuleKind};
 use rustc_hash::FxHashMap;
 pub use tables::Tables;
-use tables::lock;
+use tables::{Image, lock};
 
 use crate::space::Place;
 use crate::text::file_name;
@@ -62,6 +66,13 @@ struct Extent {
     /// It begins with the function's entry.
     is_entry: bool,
     role: Role,
+}
+
+impl Extent {
+    fn named(symbol: &str, addresses: Range<u64>) -> Self {
+        let name = names::source_name(symbol);
+        Self { role: names::role(&name), name, addresses, is_entry: !names::is_cold_part(symbol) }
+    }
 }
 
 /// One of the functions that a place is in, counting those that were inlined.
@@ -147,20 +158,29 @@ impl<'a> Symbols<'a> {
 
     fn look_up(&self, module: usize, address: u64) -> Option<Extent> {
         let file = file_name(&self.module(module).path);
-        let layout = &self.tables.image(module).layout;
+        let Image { contents, layout, index, go, .. } = self.tables.image(module);
         if let Some(stub) = layout.stub(address) {
             let name = format!("{}@plt", stub.symbol.map_or_else(|| file.to_owned(), names::source_name));
             let role = if stub.is_first { Role::BindingStub } else { Role::Stub };
             return Some(Extent { name, addresses: stub.addresses, is_entry: true, role });
         }
+        let in_go = || go.as_ref()?.function_at(address).map(|function| (function.name(), function.range));
+        if let Some((symbol, addresses)) = index.find(address).or_else(in_go) {
+            return Some(Extent::named(&String::from_utf8_lossy(symbol), addresses));
+        }
+        // What is left: symbols with no size, MiniDebugInfo, and the kernel's.
         if let Some(symbol) = self.symbolize(module, address, false) {
             let size = symbol.size.unwrap_or(0).max(symbol.offset + 1) as u64;
-            let (name, is_entry) = (names::source_name(&symbol.name), !names::is_cold_part(&symbol.name));
-            let addresses = symbol.addr..symbol.addr.saturating_add(size);
-            return Some(Extent { role: names::role(&name), name, addresses, is_entry });
+            return Some(Extent::named(&symbol.name, symbol.addr..symbol.addr.saturating_add(size)));
         }
-        let addresses = layout.function(address)?;
-        Some(Extent { name: format!("{file}+{:#x}", addresses.start), addresses, is_entry: true, role: Role::Plain })
+        let (addresses, is_signal_return) = layout.function(address)?;
+        // The vDSO is stripped, and in many kernels what it exports only jumps to the function that does the work.
+        let leads_here = |&start: &u64| layout.jump_target(contents, start) == Some(addresses.start);
+        if let Some((symbol, _)) = (file == "[vdso]").then(|| index.find(index.starts().find(leads_here)?)).flatten() {
+            return Some(Extent::named(&String::from_utf8_lossy(symbol), addresses));
+        }
+        let name = if is_signal_return { "[signal]".into() } else { format!("{file}+{:#x}", addresses.start) };
+        Some(Extent { name, addresses, is_entry: true, role: Role::Plain })
     }
 
     /// What stands for all the code of a module that has no name.
@@ -187,16 +207,31 @@ impl<'a> Symbols<'a> {
         let Some(place) = place.filter(|_| !function.role.is_veneer()) else { return bare() };
         let look_up = || {
             let address = self.tables.image(place.module).layout.address(place.offset)?;
-            let symbol = self.symbolize(place.module, address, true)?;
-            let inlined = symbol.inlined.iter().map(|inlined| {
-                let name = names::source_name(&inlined.name).into();
-                let frame = self.intern(Frame::Function { name, module: Some(place.module), inlined: true });
-                Scope { frame, line: line(inlined.code_info.as_ref()) }
+            let found = self.go_scopes(place.module, address).or_else(|| self.dwarf_scopes(place.module, address))?;
+            let scopes = found.into_iter().enumerate().map(|(depth, (name, line))| {
+                let inlined = || Frame::Function { name: name.into(), module: Some(place.module), inlined: true };
+                Scope { frame: if depth == 0 { function.frame } else { self.intern(inlined()) }, line }
             });
-            let outermost = Scope { frame: function.frame, line: line(symbol.code_info.as_deref()) };
-            Some([outermost].into_iter().chain(inlined).collect())
+            Some(scopes.collect())
         };
         self.scopes.borrow_mut().entry(place).or_insert_with(|| look_up().unwrap_or_else(bare)).clone()
+    }
+
+    /// Go's table is read in place, where its DWARF, if it has any, would have to be expanded first.
+    fn go_scopes(&self, module: usize, address: u64) -> Option<Vec<(String, Option<Line>)>> {
+        let image = self.tables.image(module);
+        let table = image.go.as_ref()?;
+        let inlining = image.go_inlining.get_or_init(|| table.inlining());
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        let scopes = table.function_at(address)?.scopes(address, inlining.as_deref())?.into_iter();
+        Some(scopes.map(|it| (text(it.name), Some(Line { file: text(it.file), number: it.line, column: 0 }))).collect())
+    }
+
+    fn dwarf_scopes(&self, module: usize, address: u64) -> Option<Vec<(String, Option<Line>)>> {
+        let symbol = self.symbolize(module, address, true)?;
+        let inlined = symbol.inlined.iter().map(|inlined| (&inlined.name, inlined.code_info.as_ref()));
+        let scopes = [(&symbol.name, symbol.code_info.as_deref())].into_iter().chain(inlined);
+        Some(scopes.map(|(name, info)| (names::source_name(name), line(info))).collect())
     }
 
     /// The line at a function's entry.

@@ -12,6 +12,8 @@ const CLONE_MARKS: [&str; 9] =
 pub fn source_name(symbol: &str) -> String {
     let unversioned = symbol.split_once('@').filter(|(name, _)| !name.is_empty() && !name.contains(['/', '.']));
     let symbol = without_clone_suffix(unversioned.map_or(symbol, |(name, _)| name));
+    // glibc calls its own functions by hidden aliases.
+    let symbol = symbol.strip_prefix("__GI_").unwrap_or(symbol);
     if let Ok(name) = rustc_demangle::try_demangle(symbol) {
         return format!("{name:#}");
     }
@@ -57,6 +59,7 @@ mod tests {
     fn symbols_become_source_names() {
         for (symbol, name) in [
             ("f", "f"),
+            ("__GI__IO_file_write", "_IO_file_write"),
             ("parse.constprop.0.isra.0.cold", "parse"),
             ("memcpy@@GLIBC_2.14", "memcpy"),
             ("_ZN9OrderBook5matchERK5Order.part.0", "OrderBook::match"),

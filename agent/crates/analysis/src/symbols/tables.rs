@@ -9,7 +9,9 @@ use bytes::Bytes;
 use ptagent_snapshot::{BlobId, Module, ModuleKind, Snapshot};
 use rustc_hash::FxHashMap;
 
-use super::layout::Layout;
+use super::go_table::GoTable;
+use super::index::Index;
+use super::layout::{Layout, has_absurd_section};
 use super::{Frame, FrameId, Function};
 use crate::space::{PERF_PRODUCER, Place};
 use crate::text::printable;
@@ -24,6 +26,10 @@ pub struct Image {
     pub layout: Layout,
     /// The files that may hold its symbols, best first.
     pub files: Vec<PathBuf>,
+    pub index: Index,
+    pub go: Option<GoTable>,
+    /// What `go` needs to name inlined calls.
+    pub go_inlining: OnceLock<Option<Bytes>>,
     /// The functions that have been looked up, by their first address, each with its end.
     pub functions: Mutex<BTreeMap<u64, (u64, Function)>>,
 }
@@ -76,19 +82,34 @@ impl<'a> Tables<'a> {
     }
 
     fn load(&self, index: usize) -> Result<Image, String> {
+        const LOST: &str = "names or lines";
         let (module, blobs) = (self.module(index), &self.snapshot.blobs);
         let contents = module.contents.map(|id| blobs.bytes(id)).transpose().map_err(|cause| cause.to_string())?;
+        let debug = module.debug.and_then(|id| blobs.bytes(id).map_err(|cause| self.warn(index, LOST, cause)).ok());
         if let ModuleKind::Anonymous | ModuleKind::Uprobes = module.kind {
-            return Ok(Image { contents: contents.unwrap_or_default(), ..Image::default() });
+            return Ok(Image {
+                contents: contents.unwrap_or_default(),
+                layout: Layout::flat(),
+                index: debug.map(Index::of_perf_map).unwrap_or_default(),
+                ..Image::default()
+            });
         }
         let contents = contents.ok_or(match &*self.snapshot.manifest.producer {
             PERF_PRODUCER => "no file with its build id was found; give --symfs or --buildid-dir, or for the kernel record with --kcore",
             _ => "the snapshot has no copy of it",
         })?;
         let layout = Layout::parse(&contents).map_err(|cause| self.warn(index, "names", cause)).unwrap_or_default();
-        let path = |id: BlobId| blobs.path(id).map_err(|cause| self.warn(index, "names or lines", cause)).ok();
-        let files = [module.debug, module.contents.filter(|_| module.kind == ModuleKind::Elf)];
+        let path = |id: BlobId| {
+            if has_absurd_section(&blobs.bytes(id).ok()?) {
+                self.warn(index, "source lines", "a compressed section is damaged, or expands to over 8 GiB");
+                return None;
+            }
+            blobs.path(id).map_err(|cause| self.warn(index, LOST, cause)).ok()
+        };
+        let files = [debug.as_ref().and(module.debug), module.contents.filter(|_| module.kind == ModuleKind::Elf)];
         Ok(Image {
+            index: Index::of_elf(&Vec::from_iter(debug.into_iter().chain([contents.clone()]))),
+            go: GoTable::find(&contents),
             contents,
             layout,
             files: files.into_iter().flatten().filter_map(path).collect(),
