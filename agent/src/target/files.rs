@@ -1,35 +1,71 @@
 //! The files that targets run. Each is held open from when it is first seen, so that it outlives its process and its
 //! name.
 
+mod contents;
+mod debuginfod;
+
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Once, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use ptagent_snapshot::{BlobId, map_file};
 use ptagent_trigger::{DebugLinks, Image, debug_links, is_debug_file_for};
 use rustc_hash::FxHashMap;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
+pub use self::contents::{Contents, Stored};
+use self::debuginfod::Debuginfod;
+
+/// How long, in all, arming may wait for debuginfod.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Who a process is.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    pid: u32,
+    /// In its own PID namespace.
+    pub own_pid: u32,
+    /// The owner of the files that it makes.
+    pub user: u32,
+}
+
+impl Identity {
+    fn of(tid: u32) -> Option<Self> {
+        // A thread's name may be any bytes, but is escaped so that it cannot begin a line.
+        let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let last = |label| status.lines().find_map(|line| line.strip_prefix(label))?.rsplit('\t').next()?.parse().ok();
+        Some(Self { pid: last("Tgid:")?, own_pid: last("NStgid:")?, user: last("Uid:")? })
+    }
+}
+
 /// A process's root directory. Paths from the process resolve inside it and cannot lead out.
 #[derive(Clone)]
-pub struct Root(Arc<OwnedFd>);
+pub struct Root {
+    directory: Arc<OwnedFd>,
+    /// The process from which it was opened, as it was then.
+    opener: Option<Identity>,
+}
 
 impl Root {
     pub fn of(pid: u32) -> io::Result<Self> {
         let root = rustix::fs::open(format!("/proc/{pid}/root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self(Arc::new(root)))
+        Ok(Self { directory: Arc::new(root), opener: Identity::of(pid) })
+    }
+
+    /// Who the process with this root is or, if it has ended, was.
+    pub fn identity(&self, pid: u32, is_alive: bool) -> Option<Identity> {
+        is_alive.then(|| Identity::of(pid)).flatten().or(self.opener.filter(|opener| opener.pid == pid))
     }
 
     /// Opens a regular file. Anything else is refused unopened, since opening a device or a pipe can act or block.
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let found = File::from(rustix::fs::openat2(&self.0, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?);
-        reopen(&found)
+        reopen(&rustix::fs::openat2(&self.directory, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?.into())
     }
 }
 
@@ -59,54 +95,77 @@ impl FileId {
     }
 }
 
-/// Some bytes, and their checksum once it is needed.
-pub struct Contents {
-    pub bytes: Bytes,
-    id: OnceLock<BlobId>,
-}
-
-impl Contents {
-    fn map(file: &File) -> io::Result<Self> {
-        Ok(Self { bytes: map_file(file)?, id: OnceLock::new() })
-    }
-
-    /// The kernel gives every 64-bit process the same vDSO, so this is the agent's own.
-    pub fn vdso() -> Option<Self> {
-        let (_, mappings) = super::process::code_mappings(std::process::id()).ok()?;
-        let addresses = &mappings.iter().find(|mapping| mapping.name == Path::new("[vdso]"))?.addresses;
-        let mut bytes = vec![0; (addresses.end - addresses.start) as usize];
-        File::open("/proc/self/mem").ok()?.read_exact_at(&mut bytes, addresses.start).ok()?;
-        Some(Self { bytes: bytes.into(), id: OnceLock::new() })
-    }
-
-    pub fn id(&self) -> BlobId {
-        *self.id.get_or_init(|| BlobId::of(&self.bytes))
-    }
+/// Where debug files come from, apart from a target's root.
+struct Sources {
+    directories: Vec<PathBuf>,
+    debuginfod: Option<Debuginfod>,
+    /// When the first file was searched for sites.
+    first_search: OnceLock<Instant>,
 }
 
 pub struct MappedFile {
     pub id: FileId,
     /// As the target sees it.
     pub path: PathBuf,
-    pub handle: File,
+    pub handle: Arc<File>,
     pub contents: Contents,
     /// There are none if it is not a 64-bit x86 ELF file.
     pub links: Option<DebugLinks>,
     root: Root,
-    debug_dirs: Arc<[PathBuf]>,
-    debug: OnceLock<Option<Contents>>,
+    sources: Arc<Sources>,
+    /// It was open before the first file was searched for sites, and so before anything was armed.
+    is_early: bool,
+    installed_debug: OnceLock<Option<Contents>>,
+    fetched_debug: OnceLock<Contents>,
+    asked: Once,
     image: OnceLock<Option<Image>>,
 }
 
 impl MappedFile {
     pub fn image(&self) -> Option<&Image> {
         let open = || Image::new(self.contents.bytes.clone(), self.debug().map(|debug| debug.bytes.clone())).ok();
-        self.image.get_or_init(open).as_ref()
+        let open_patiently = || {
+            let (image, began) = (open()?, self.sources.first_search.get_or_init(Instant::now));
+            // Only here is a server waited for: a trigger is likely to need these names, and no hit can come yet.
+            if self.sources.debuginfod.is_none() || !self.is_early || !image.is_executable() || !image.is_stripped() {
+                return Some(image);
+            }
+            self.fetch_debug_file(PATIENCE.saturating_sub(began.elapsed()));
+            open()
+        };
+        self.image.get_or_init(open_patiently).as_ref()
     }
 
-    /// Its separate debug file, from the target's root or a `--debug-dir`.
+    /// Its separate debug file, from the target's root, a `--debug-dir` or what debuginfod has delivered so far.
     pub fn debug(&self) -> Option<&Contents> {
-        self.debug.get_or_init(|| self.find_debug_file()).as_ref()
+        let installed = self.installed_debug.get_or_init(|| self.find_debug_file()).as_ref();
+        installed.or(self.fetched_debug.get()).or_else(|| {
+            let (debuginfod, build_id) = self.debuginfod()?;
+            let fetched = self.as_debug_file(File::open(debuginfod.path(build_id)))?;
+            Some(self.fetched_debug.get_or_init(|| fetched))
+        })
+    }
+
+    /// Has debuginfod fetch its debug file in the background, if there is need.
+    pub fn ask_for_debug_file(&self) {
+        self.fetch_debug_file(Duration::ZERO);
+    }
+
+    fn fetch_debug_file(&self, patience: Duration) {
+        if let Some((debuginfod, build_id)) = self.debuginfod().filter(|_| self.debug().is_none()) {
+            self.asked.call_once(|| debuginfod.fetch(build_id, &self.path, patience));
+        }
+    }
+
+    fn debuginfod(&self) -> Option<(&Debuginfod, &[u8])> {
+        let links = self.links.as_ref().filter(|links| !links.has_dwarf)?;
+        self.sources.debuginfod.as_ref().zip(links.build_id.as_deref())
+    }
+
+    fn as_debug_file(&self, candidate: io::Result<File>) -> Option<Contents> {
+        let candidate = Contents::map(candidate.ok()?.into()).ok()?;
+        let matches = is_debug_file_for(self.links.as_ref()?, &candidate.bytes);
+        (matches && candidate.bytes != self.contents.bytes).then_some(candidate)
     }
 
     fn find_debug_file(&self) -> Option<Contents> {
@@ -121,12 +180,9 @@ impl MappedFile {
 
         let beside = name.into_iter().flat_map(|name| [directory.join(name), directory.join(".debug").join(name)]);
         let inside = within_debug_dir.clone().map(|path| Path::new("/usr/lib/debug").join(path)).chain(beside);
-        let ours =
-            self.debug_dirs.iter().flat_map(|dir| within_debug_dir.clone().map(|path| File::open(dir.join(path))));
-        let candidates = inside.map(|path| self.root.open(&path)).chain(ours);
-        candidates
-            .filter_map(|file| Contents::map(&file.ok()?).ok())
-            .find(|candidate| candidate.bytes != self.contents.bytes && is_debug_file_for(links, &candidate.bytes))
+        let ours = self.sources.directories.iter();
+        let ours = ours.flat_map(|directory| within_debug_dir.clone().map(|path| File::open(directory.join(path))));
+        inside.map(|path| self.root.open(&path)).chain(ours).find_map(|candidate| self.as_debug_file(candidate))
     }
 
     /// Whether it is the executable of a running process.
@@ -155,12 +211,14 @@ pub struct FileName<'a> {
 
 pub struct Files {
     open: FxHashMap<FileId, Weak<MappedFile>>,
-    debug_dirs: Arc<[PathBuf]>,
+    sources: Arc<Sources>,
 }
 
 impl Files {
     pub fn new(debug_dirs: &[PathBuf]) -> Self {
-        Self { open: FxHashMap::default(), debug_dirs: debug_dirs.into() }
+        let (directories, debuginfod) = (debug_dirs.to_vec(), Debuginfod::from_environment());
+        let sources = Arc::new(Sources { directories, debuginfod, first_search: OnceLock::new() });
+        Self { open: FxHashMap::default(), sources }
     }
 
     /// Opens the very file that a process has mapped, never another that now has its name.
@@ -190,7 +248,8 @@ impl Files {
         if let Some(known) = self.open.get(&id).and_then(Weak::upgrade) {
             return Ok(known);
         }
-        let contents = Contents::map(&handle)?;
+        let handle = Arc::new(handle);
+        let contents = Contents::map(handle.clone())?;
         let file = Arc::new(MappedFile {
             id,
             path: path.to_owned(),
@@ -198,8 +257,11 @@ impl Files {
             links: debug_links(&contents.bytes).ok(),
             contents,
             root: root.clone(),
-            debug_dirs: self.debug_dirs.clone(),
-            debug: OnceLock::new(),
+            sources: self.sources.clone(),
+            is_early: self.sources.first_search.get().is_none(),
+            installed_debug: OnceLock::new(),
+            fetched_debug: OnceLock::new(),
+            asked: Once::new(),
             image: OnceLock::new(),
         });
         self.open.insert(id, Arc::downgrade(&file));

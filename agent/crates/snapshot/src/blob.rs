@@ -2,9 +2,9 @@
 //! snapshots there share.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::{fmt, str};
@@ -12,6 +12,7 @@ use std::{fmt, str};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
+use twox_hash::XxHash3_128;
 
 use crate::Error;
 
@@ -25,7 +26,51 @@ pub struct BlobId(u128);
 
 impl BlobId {
     pub fn of(bytes: &[u8]) -> Self {
-        Self(twox_hash::XxHash3_128::oneshot(bytes))
+        Self(XxHash3_128::oneshot(bytes))
+    }
+
+    /// The id of what `fill` writes, which also goes to `out`.
+    pub fn of_written(out: impl Write, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<Self> {
+        let mut hashing = Hashing { out, hasher: XxHash3_128::new() };
+        fill(&mut hashing)?;
+        Ok(Self(hashing.hasher.finish_128()))
+    }
+
+    /// Notes that this process took the checksum of the very bytes in a file, and that it was this id. The file is then
+    /// not read through again, for as long as it stays unchanged.
+    pub fn vouch_for(self, file: &Metadata) {
+        VOUCHED.lock().expect("no holder panics").insert(self, Stamp::of(file));
+    }
+
+    pub fn is_vouched_for(self, file: &Metadata) -> bool {
+        VOUCHED.lock().expect("no holder panics").get(&self) == Some(&Stamp::of(file))
+    }
+}
+
+static VOUCHED: Mutex<BTreeMap<BlobId, Stamp>> = Mutex::new(BTreeMap::new());
+
+/// Tells a file from any other, and from itself after a write. Unlike its mtime, its ctime cannot be set back.
+#[derive(PartialEq)]
+struct Stamp([u64; 3], [i64; 2]);
+
+impl Stamp {
+    fn of(file: &Metadata) -> Self {
+        Self([file.dev(), file.ino(), file.len()], [file.ctime(), file.ctime_nsec()])
+    }
+}
+
+struct Hashing<W> {
+    out: W,
+    hasher: XxHash3_128,
+}
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.out.write(bytes).inspect(|&written| self.hasher.write(&bytes[..written]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
     }
 }
 
@@ -124,8 +169,8 @@ impl Blobs {
 
     fn open_shared(&self, id: BlobId) -> Result<(PathBuf, Bytes), Error> {
         let path = self.shared.as_ref().ok_or(Error::Missing(id))?.join(id.to_string());
-        match File::open(&path).and_then(|file| map_file(&file)) {
-            Ok(bytes) if BlobId::of(&bytes) == id => Ok((path, bytes)),
+        match File::open(&path).and_then(|file| Ok((file.metadata()?, map_file(&file)?))) {
+            Ok((file, bytes)) if id.is_vouched_for(&file) || BlobId::of(&bytes) == id => Ok((path, bytes)),
             Ok(_) => Err(Error::Damaged { path, cause: "its checksum is wrong".into() }),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(Error::Missing(id)),
             Err(cause) => Err(Error::Read { path, cause }),
