@@ -1,0 +1,121 @@
+//! A snapshot holds all that is needed to read it, and nothing of the target's data.
+
+use std::io::{Cursor, Read};
+
+use ptagent_snapshot::Snapshot;
+use ptagent_tests::{Test, binary, tests};
+
+use crate::debug_files::split;
+use crate::lab::{Lab, TRIGGER};
+
+pub const TESTS: &[Test] = tests![
+    the_same_report_unprivileged_with_the_programs_gone,
+    a_shared_file_that_is_lost_or_damaged_is_stored_again,
+    unneeded_debug_data_is_not_stored,
+    a_secret_is_nowhere_in_the_output,
+];
+
+const RUN: &str = "exec ./app plain";
+
+fn the_same_report_unprivileged_with_the_programs_gone() {
+    let lab = split("");
+    lab.shell("objcopy --add-gnu-debuglink=right.debug app; mkdir lib; cp $(cc -print-file-name=libc.so.6) lib");
+    let caught = lab.catch(TRIGGER, "LD_LIBRARY_PATH=lib exec ./app plain");
+    caught.expect("_start;__libc_start_main").expect_dwarf();
+    lab.0.run(&["export", &caught.path, "--format=bundle", "-o", "bundle"]).expect_status(0);
+    std::fs::copy(binary(), lab.0.path("ptagent")).unwrap();
+    lab.shell(
+        "rm -r app lib *.debug; mkdir alone; mv bundle alone/0001.ptsnap; mv ptagent-out moved; chown -R 65534 .",
+    );
+
+    for directory in ["moved", "alone"] {
+        let report =
+            format!("setpriv --reuid=65534 --regid=65534 --clear-groups ./ptagent report {directory}/0001.ptsnap");
+        let report = lab.shell(&format!("TMPDIR=$PWD {report}"));
+        assert_eq!((report.text(), report.errors), (caught.report.clone(), String::new()));
+        lab.shell("rm -rf moved");
+    }
+}
+
+fn a_shared_file_that_is_lost_or_damaged_is_stored_again() {
+    let lab = Lab::with_app("");
+    let first = lab.catch(TRIGGER, RUN);
+    lab.shell("for file in ptagent-out/files/*; do printf x | dd of=$file bs=1 seek=9 conv=notrunc; done");
+    assert!(lab.read(&first.path).errors.contains("checksum is wrong"));
+    lab.catch(TRIGGER, RUN).expect_dwarf();
+    lab.read(&first.path).expect_dwarf();
+
+    // The same within one run, which has taken the checksums itself.
+    let mut target = lab.hold("./app plain; exec ./app plain");
+    let mut agent = lab.0.arm(&["-p", &target.pid(), "--count=2", "--cooldown=0s", "-o", "out", "--trigger", TRIGGER]);
+    target.go();
+    agent.wait_for(r#""event":"snapshot""#);
+    lab.shell("cd out/files; rm $(ls -S | head -n 1); for file in *; do printf x | dd of=$file bs=1 seek=9 conv=notrunc; done");
+    for _ in 0..2 {
+        target.wait_for("ready");
+        target.go();
+    }
+    agent.finish().expect_status(0);
+    let second = lab.read("out/0002.ptsnap");
+    assert_eq!(second.errors, "");
+    second.expect("_start;__libc_start_main").expect_dwarf();
+}
+
+fn unneeded_debug_data_is_not_stored() {
+    let lab = Lab::with_app("");
+    lab.shell("head -c 30000000 /dev/zero >zeros; objcopy --add-section .debug_macro=zeros app");
+    let caught = lab.catch(TRIGGER, RUN);
+    caught.expect_dwarf();
+    let snapshot = Snapshot::open(&lab.0.path(&caught.path)).unwrap();
+    let program = snapshot.manifest.modules.iter().find(|module| module.path.ends_with("/app")).unwrap();
+    assert!(snapshot.blobs.bytes(program.contents.unwrap()).unwrap().len() < 1_000_000);
+}
+
+/// The bytes, and those of whatever is compressed in them.
+fn unpacked(lab: &Lab, path: &str) -> Vec<u8> {
+    let mut bytes = std::fs::read(lab.0.path(path)).unwrap();
+    if bytes.starts_with(b"PK") {
+        let mut zip = zip::ZipArchive::new(Cursor::new(bytes.clone())).unwrap();
+        for index in 0..zip.len() {
+            zip.by_index(index).unwrap().read_to_end(&mut bytes).unwrap();
+        }
+    } else if bytes.starts_with(b"\x1f\x8b") {
+        lab.shell(&format!("gzip -d <{path} >plain"));
+        bytes.extend(std::fs::read(lab.0.path("plain")).unwrap());
+    }
+    bytes
+}
+
+fn a_secret_is_nowhere_in_the_output() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let secret = String::from_iter((0..24).map(|_| random.alphanumeric()));
+    let (lab, run) = (Lab::with_app(""), format!("SECRET={secret} exec ./app secrets {secret}"));
+    // Every output of a recording, by its name, in which there are eight bytes of the secret together.
+    let leaks = |output: &str, trigger: &str| {
+        let caught = lab.catch_with(&["-o", output, "--trigger", trigger], &run);
+        assert!(caught.time_in("hold_secret") > 0, "{:#?}", caught.stacks);
+        std::fs::write(lab.0.path(output).join("printed"), caught.report + &caught.errors).unwrap();
+        for format in ["bundle", "chrome", "folded", "flamegraph", "pprof"] {
+            lab.0
+                .run(&["export", &caught.path, "--format", format, "-o", &format!("{output}/{format}")])
+                .expect_status(0);
+        }
+        // A frame is stored as a number, in which text would not show.
+        let Snapshot { manifest, records, .. } = Snapshot::open(&lab.0.path(&caught.path)).unwrap();
+        let is_code =
+            |address| manifest.processes[0].mappings.iter().any(|mapping| mapping.addresses.contains(address));
+        assert!(records.stacks.iter().flat_map(|stack| &stack.frames).all(is_code));
+
+        let has_piece = |bytes: &[u8]| {
+            let text = String::from_utf8_lossy(bytes);
+            (0..=secret.len() - 8).any(|start| text.contains(&secret[start..start + 8]))
+        };
+        let mut files = lab.shell(&format!("find {output} -type f")).lines;
+        files.retain(|path| has_piece(&unpacked(&lab, path)));
+        files
+    };
+    assert_eq!(leaks("out", TRIGGER), [""; 0]);
+    // The search does find it, once a trigger names it.
+    let named = leaks("named", &format!(r#"{TRIGGER} && str(arg1)~"*""#));
+    assert!(["named/0001.ptsnap", "named/bundle"].iter().all(|path| named.contains(&path.to_string())), "{named:?}");
+}
