@@ -73,6 +73,12 @@ pub struct ListArgs {
 
 #[derive(Args)]
 pub struct DoctorArgs {
+    /// Also record a built-in workload, and check that this machine's recording is right
+    #[arg(long)]
+    pub self_test: bool,
+    /// Be that workload
+    #[arg(long, hide = true)]
+    pub workload: bool,
     #[command(flatten)]
     pub target: TargetArgs,
 }

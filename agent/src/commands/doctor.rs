@@ -4,6 +4,7 @@ use anyhow::{Result, anyhow, ensure};
 use ptagent_analysis::{count, duration, printable};
 use rustix::thread::CapabilitySet;
 
+use super::self_test;
 use crate::bpf::{Kernel, Needs};
 use crate::cli::{DoctorArgs, TargetArgs};
 use crate::exit::Status;
@@ -68,6 +69,10 @@ impl Checklist {
 }
 
 pub fn run(args: &DoctorArgs) -> Result<Status> {
+    if args.workload {
+        self_test::workload();
+        return console::finish().map(|()| Status::Done);
+    }
     host::raise_limits();
     let mut list = Checklist::default();
     let kernel_is_new = list.need("kernel", host::check_kernel().map(|()| format!("Linux {}", host::kernel_release())));
@@ -96,6 +101,9 @@ pub fn run(args: &DoctorArgs) -> Result<Status> {
     }
     if !matches!(args.target.selection(), Selection::WithSite { .. }) || !args.target.command.is_empty() {
         list.need("target", describe_target(&args.target));
+    }
+    if args.self_test {
+        list.need("self-test", self_test::run());
     }
     console::finish()?;
     Ok(if list.failed { Status::Failed } else { Status::Done })

@@ -9,5 +9,6 @@ pub mod list;
 pub mod rank;
 pub mod record;
 pub mod report;
+mod self_test;
 pub mod stat;
 pub mod view;

@@ -15,6 +15,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use zerocopy::FromBytes;
 
+use super::courtesy::Courtesy;
 use super::history::History;
 use super::pt::PtCopy;
 use super::{Recorder, sampler};
@@ -77,6 +78,7 @@ struct Worker {
     history: History,
     bell: Arc<Bell>,
     clock_read: u64,
+    courtesy: Courtesy,
     sample_cost: Arc<OnceLock<u64>>,
     frozen: UnboundedSender<Result<Frozen>>,
 }
@@ -107,6 +109,7 @@ impl Freezer {
             history,
             bell: bell.clone(),
             clock_read: 0,
+            courtesy: Courtesy::default(),
             sample_cost,
             frozen: sender,
         };
@@ -172,6 +175,7 @@ impl Worker {
             pt.read_clock();
             self.clock_read = now;
         }
+        self.courtesy.give_way(&self.kernel, now);
         self.history.keep_up(&self.kernel);
         if pt.drain(overdue) { DRAIN_PERIOD } else { CLOCK_PERIOD }
     }

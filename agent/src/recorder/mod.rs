@@ -1,6 +1,7 @@
 //! The recorders. Both keep scheduler records and the stacks of waits, which the eBPF programs write; PT adds a trace
 //! of every branch, and the software recorder adds stack samples.
 
+pub mod courtesy;
 pub mod freezer;
 pub mod history;
 pub mod pt;

@@ -12,6 +12,7 @@ use super::burst::Bursts;
 use super::liveness::OpenCall;
 use super::{Health, Response, Watched, arm_breakpoint};
 use crate::bpf::Kernel;
+use crate::recorder::courtesy::Courtesy;
 use crate::sys;
 use crate::target::Processes;
 
@@ -47,6 +48,7 @@ pub struct Patrol<'a> {
     /// By thread and entry probe, with the last round that needed them.
     breakpoints: FxHashMap<(u32, u64), (Vec<OwnedFd>, u64)>,
     bursts: Bursts<'a>,
+    courtesy: Courtesy,
     response: Response,
     unwatched: u64,
 }
@@ -75,6 +77,7 @@ impl<'a> Patrol<'a> {
             followed,
             breakpoints,
             bursts: Bursts::new(kernel),
+            courtesy: Courtesy::default(),
             response,
             unwatched: 0,
         }
@@ -105,6 +108,7 @@ impl<'a> Patrol<'a> {
         if std::mem::replace(&mut self.unwatched, unwatched) != unwatched && rules.iter().any(Watched::is_lazy) {
             self.health.overwhelmed.store(true, Relaxed);
         }
+        self.courtesy.give_way(self.kernel, now);
     }
 
     /// Returns whether the call may still be running.

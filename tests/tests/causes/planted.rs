@@ -17,7 +17,13 @@ pub const TESTS: &[Test] = tests![
     page_faults,
     competition_for_a_cpu,
     cgroup_throttling,
+    the_self_test_passes,
 ];
+
+fn the_self_test_passes() {
+    let printed = Ptagent::software().run(&["doctor", "--self-test"]).expect_status(0).text();
+    assert!(printed.contains("the software recorder found the right functions"), "{printed}");
+}
 
 /// Hundredths of a second for which the hypervisor has withheld a CPU.
 fn stolen() -> String {

@@ -11,6 +11,7 @@ pub const EVERY_KERNEL: &[Test] = tests![
     a_stepped_probe_leaves_no_gap,
     each_of_two_snapshots_is_whole,
     a_thread_that_starts_later_is_traced,
+    the_self_test_passes,
 ];
 pub const TESTS: &[Test] = tests![
     a_slow_redis_command,
@@ -39,6 +40,11 @@ fn assert_whole(snapshot: &Value) {
 
 fn file(ptagent: &Ptagent, snapshot: &Value) -> std::path::PathBuf {
     ptagent.path(snapshot["path"].as_str().unwrap())
+}
+
+fn the_self_test_passes() {
+    let printed = Ptagent::with("auto").run(&["doctor", "--self-test"]).expect_status(0).text();
+    assert!(printed.contains("Intel PT decoded all 2219 known calls"), "{printed}");
 }
 
 fn planted_causes_are_named() {

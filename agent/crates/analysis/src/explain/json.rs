@@ -238,10 +238,13 @@ impl Findings<'_> {
         let mut functions = Vec::new();
         for (frame, totals) in self.tree.functions(self.recording) {
             let Frame::Function { name, module, .. } = self.recording.symbols.frame(frame) else { continue };
+            // A trigger's span that holds whole stacks is no call itself.
+            let is_around = |trigger: &Trigger| trigger.frame == frame && trigger.time.is_some() && !self.outcome.is_one_call;
+            let calls = totals.calls.saturating_sub(self.recording.trigger.as_ref().is_some_and(is_around).into());
             functions.push(FunctionTotals {
                 name: name.to_string(),
                 module: module.map(|module| self.recording.manifest.modules[module].path.clone()),
-                calls: (self.is_traced() || timed.contains(&frame)).then_some(totals.calls),
+                calls: (self.is_traced() || timed.contains(&frame)).then_some(calls),
                 total_ns: totals.total,
                 self_ns: totals.own,
             });

@@ -133,7 +133,7 @@ impl<'a, S: Sink> Marker<'a, S> {
         self.now
     }
 
-    fn enter_own(&mut self, time: u64, span: Span) {
+    fn enter_own(&mut self, time: u64, mut span: Span) {
         // The trace may be paused for the hit before the traced call has returned. That is no gap in the call.
         if self.phase == Phase::During && time >= self.call.end && self.recording.symbols.frame(span.frame).is_lost() {
             self.end();
@@ -150,6 +150,8 @@ impl<'a, S: Sink> Marker<'a, S> {
                 return self.open.push(span);
             }
             self.anchored = true;
+            // The trigger's span will stand for this call, which is to count once.
+            span.basis = if span.basis == Basis::Called { Basis::Resumed } else { span.basis };
         }
         self.open.push(span);
         self.sink.enter(self.trigger.thread, now, span);

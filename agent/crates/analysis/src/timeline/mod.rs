@@ -27,7 +27,7 @@ pub enum Basis {
     Called,
     /// The function was running when the trace began or resumed.
     Inferred,
-    /// It carries on a span that was cut at an edge of the trigger.
+    /// It is a piece of a span that was cut at an edge of the trigger, and the call is counted in another piece.
     Resumed,
     /// It is estimated from stacks.
     Sampled,
