@@ -5,6 +5,7 @@ use ptagent_trigger::Trigger;
 use serde_json::json;
 
 use crate::console;
+use crate::probes::plan;
 use crate::recorder::Recorder;
 use crate::session::Session;
 use crate::tally::Tally;
@@ -22,7 +23,7 @@ pub fn armed(event: &str, session: &Session, recorder: &Recorder, json: bool) {
             &json!({"event": event, "recorder": recorder, "pids": pids, "threads": threads, "sites": sites}),
         );
     }
-    let sites = match Vec::from_iter(session.triggers.iter().map(Trigger::site_name)).join(", ") {
+    let sites = match Vec::from_iter(plan::judged(&session.triggers).iter().map(Trigger::site_name)).join(", ") {
         none if none.is_empty() => "no trigger (Ctrl-C or SIGUSR1 takes a snapshot)".into(),
         sites => sites,
     };

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::bpf::Counts;
+use crate::probes::plan;
 use crate::session::{Late, Session};
 use crate::sys;
 
@@ -84,7 +85,7 @@ impl Ledger {
     /// The whole run, up to a reading of the present session.
     pub fn total(&self, session: &Session, now: &Reading) -> Tally {
         let (mut tally, start, control) = (self.earlier.clone(), self.start.as_ref(), session.kernel.control());
-        for (index, (trigger, counts)) in session.triggers.iter().zip(&now.counts).enumerate() {
+        for (index, (trigger, counts)) in plan::judged(&session.triggers).iter().zip(&now.counts).enumerate() {
             let before = start.map(|start| &start.counts[index]);
             let gain = |field: &dyn Fn(&Counts) -> u64| field(counts) - before.map_or(0, field);
             let seen = tally.triggers.entry(trigger.text().into()).or_default();

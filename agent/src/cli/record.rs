@@ -45,6 +45,9 @@ pub struct RecordArgs {
     /// What records the program
     #[arg(long, value_enum, default_value = "auto", env = "PTAGENT_RECORDER")]
     pub recorder: Choice,
+    /// Software recorder: time every call of these functions exactly, such as 'Book::*'
+    #[arg(long, value_name = "GLOB", env = "PTAGENT_CALLS")]
+    pub calls: Vec<String>,
     /// How calls are timed
     #[arg(long, value_enum, default_value = "auto", env = "PTAGENT_TIMING")]
     pub timing: Timing,

@@ -84,10 +84,11 @@ impl Probes {
     pub fn focus(&self) -> Option<Focus> {
         let is_known =
             |(index, trigger): (usize, &Trigger)| trigger.is_timed() && self.rules.of(index).next().is_some();
-        let rules = self.rules.entries.iter().map(|entry| &entry.compiled.rule);
+        let judged = plan::judged(&self.planner.triggers);
+        let rules = self.rules.entries.iter().filter(|entry| entry.trigger < judged.len()).map(|it| &it.compiled.rule);
         let follows_threads = !rules.clone().any(|rule| rule.has(flag::GO | flag::BY_VALUE));
         let threshold = rules.map(|rule| rule.threshold).min()?;
-        self.planner.triggers.iter().enumerate().all(is_known).then_some(Focus { threshold, follows_threads })
+        judged.iter().enumerate().all(is_known).then_some(Focus { threshold, follows_threads })
     }
 
     /// Makes the rules for the process's files, without attaching anything. A file that fails does not hold up the rest.

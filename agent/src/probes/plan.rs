@@ -47,11 +47,17 @@ pub fn events(triggers: &[Trigger]) -> impl Iterator<Item = (usize, usize, Event
     triggers.iter().enumerate().flat_map(of)
 }
 
+/// The triggers that can fire. Those of `--calls` come after them.
+pub fn judged(triggers: &[Trigger]) -> &[Trigger] {
+    &triggers[..triggers.partition_point(|trigger| !trigger.is_logged())]
+}
+
 /// What the triggers need of the kernel side, less what only a recording does.
 pub fn needs(triggers: &[Trigger]) -> Needs {
     let any = |wanted: fn(EventKind) -> bool| events(triggers).any(|(.., kind)| wanted(kind));
     Needs {
         triggers: triggers.len(),
+        logged: triggers.len() - judged(triggers).len(),
         uprobes: any(in_file),
         syscalls: any(|kind| kind == EventKind::Syscall),
         signals: any(|kind| kind == EventKind::Signal),
@@ -105,7 +111,9 @@ impl Planner {
     pub fn has_site(&mut self, process: &Process) -> Result<bool> {
         let mut found = self.triggers.iter().any(|trigger| trigger.events().iter().all(|event| !in_file(event.kind())));
         for file in process.files() {
-            found |= !self.plan(file, process)?.is_empty();
+            let plan = self.plan(file, process)?;
+            let judged = judged(&self.triggers).len();
+            found |= plan.iter().any(|planned| planned.trigger < judged || judged == 0);
         }
         Ok(found || self.triggers.is_empty())
     }

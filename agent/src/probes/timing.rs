@@ -109,7 +109,7 @@ impl Tuner {
 
     /// Acts on rules that have been added, and on code that has been loaded.
     pub fn apply(&mut self, probes: &mut Probes, health: &Health) -> Result<()> {
-        for trigger in 0..self.triggers.len() {
+        for trigger in 0..plan::judged(&probes.planner.triggers).len() {
             let mode = self.triggers[trigger].mode;
             let has_rules = probes.active_rules(trigger).next().is_some();
             if mode == Mode::Lazy || mode == Mode::Undecided && self.timing == Timing::Lazy && has_rules {
@@ -138,7 +138,7 @@ impl Tuner {
         let calls = counts.calls - std::mem::replace(&mut state.calls, counts.calls);
         let before = std::mem::replace(&mut state.exits, counts.later_traps);
         let exits = [0, 1].map(|kind| counts.later_traps[kind] - before[kind]);
-        if self.timing != Timing::Auto {
+        if self.timing != Timing::Auto || probes.planner.triggers[trigger].is_logged() {
             return Ok(());
         }
         match (state.mode, cost, health.trouble()) {

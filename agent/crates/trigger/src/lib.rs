@@ -24,7 +24,7 @@ pub use compile::{Compiled, Format, ValueName};
 pub use diagnostic::Diagnostic;
 pub use elf::{DebugLinks, ElfError, GoFunction, GoScope, GoTable, Image, debug_links, is_debug_file_for};
 pub use list::{Listed, list_syscalls};
-pub use parse::{parse, parse_site};
+pub use parse::{parse, parse_logged, parse_site};
 pub use place::{Caller, Found, Ifunc, Placement, ProbeSite};
 pub use syntax::{Event, EventKind, Trigger};
 

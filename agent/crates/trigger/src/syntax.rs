@@ -15,6 +15,7 @@ pub struct Trigger {
     pub(crate) text: String,
     pub(crate) events: Vec<Event>,
     pub(crate) key: Option<Value>,
+    pub(crate) is_logged: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -195,6 +196,11 @@ impl Trigger {
     /// The trigger as it was typed.
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// Whether it is from `--calls`: it never fires, and each call is kept in the recording.
+    pub fn is_logged(&self) -> bool {
+        self.is_logged
     }
 
     /// One event, or the two of a span.

@@ -14,6 +14,7 @@ use crate::capture::{self, Capture};
 use crate::cli::RecordArgs;
 use crate::monitor::{Figures, Monitor};
 use crate::origin::Origins;
+use crate::probes::plan;
 use crate::progress::{self, OverheadLimit};
 use crate::recorder::freezer::{Freezer, Frozen};
 use crate::session::{Session, Wakeup};
@@ -257,7 +258,8 @@ impl Recording {
         self.ledger.carry_over(&old, &end, start);
         self.other_probes = old.probes.attachments.offsets();
         self.rig.session.command = old.command.take();
-        self.args.trigger = self.rig.session.triggers.iter().map(|trigger| trigger.text().into()).collect();
+        self.args.trigger =
+            plan::judged(&self.rig.session.triggers).iter().map(|trigger| trigger.text().into()).collect();
         // The old one has kept the recorder up to date until now.
         self.rig.session.handle(&Wakeup::News)?;
         self.take_in(&reload::difference(&old, &self.rig.session));

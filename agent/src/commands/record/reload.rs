@@ -68,7 +68,8 @@ impl Successor {
         if !running.is_empty() && new.into_iter().any(|trigger| rules.of(trigger).next().is_none()) {
             session.probes.planner.check_found(&running)?;
         }
-        let thresholds = kept.into_iter().flat_map(|it| rules.of(it)).map(|(_, entry)| entry.compiled.rule.threshold);
+        let judged = kept.into_iter().filter(|&it| !session.triggers[it].is_logged());
+        let thresholds = judged.flat_map(|it| rules.of(it)).map(|(_, entry)| entry.compiled.rule.threshold);
         let overlap = thresholds.max().unwrap_or(0);
         if overlap > MAX_OVERLAP {
             log::warn!("a call that began before this reload and runs on for over a second is not judged");

@@ -32,13 +32,17 @@ pub struct Rig {
     bell: Arc<OnceLock<Arc<Bell>>>,
 }
 
+/// Those of `--calls` come last.
 pub fn parse_triggers(args: &RecordArgs, texts: &[String]) -> Result<Vec<Trigger>> {
-    if texts.len() > MAX_TRIGGERS {
+    if texts.len() + args.calls.len() > MAX_TRIGGERS {
         bail!(BadInput(format!("there are more than {MAX_TRIGGERS} triggers; join some with || or a wildcard")));
     }
-    let triggers = texts.iter().map(|text| ptagent_trigger::parse(text)).collect::<Result<Vec<_>, _>>()?;
+    let mut triggers = texts.iter().map(|text| ptagent_trigger::parse(text)).collect::<Result<Vec<_>, _>>()?;
     if args.keep_worst.is_some() && !triggers.iter().any(Trigger::is_timed) {
         bail!(BadInput("--keep-worst ranks calls by latency; give a trigger such as 'func:latency>1ms'".into()));
+    }
+    for glob in &args.calls {
+        triggers.push(ptagent_trigger::parse_logged(glob)?);
     }
     Ok(triggers)
 }

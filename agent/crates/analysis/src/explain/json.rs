@@ -239,7 +239,8 @@ impl Findings<'_> {
         for (frame, totals) in self.tree.functions(self.recording) {
             let Frame::Function { name, module, .. } = self.recording.symbols.frame(frame) else { continue };
             // A trigger's span that holds whole stacks is no call itself.
-            let is_around = |trigger: &Trigger| trigger.frame == frame && trigger.time.is_some() && !self.outcome.is_one_call;
+            let is_around =
+                |trigger: &Trigger| trigger.frame == frame && trigger.time.is_some() && !self.outcome.is_one_call;
             let calls = totals.calls.saturating_sub(self.recording.trigger.as_ref().is_some_and(is_around).into());
             functions.push(FunctionTotals {
                 name: name.to_string(),

@@ -46,6 +46,14 @@ fn the_report_leads_with_what_the_fast_calls_did_not_do() {
 }
 
 #[test]
+fn a_call_counts_once_however_far_in_its_probe_is() {
+    let mut machine = Machine::new("main");
+    let start = machine.call("f").work(MS / 10).probe();
+    let time = machine.leaf("slow", MS).probe();
+    assert_eq!(function(&report(&fired(machine.ret(), start, time)), "f")[0], Some(1));
+}
+
+#[test]
 fn under_recursion_the_probes_tell_which_call_it_was() {
     for depth in 0..3 {
         let mut machine = Machine::new("main");

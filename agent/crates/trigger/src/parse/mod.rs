@@ -44,6 +44,17 @@ pub fn parse_site(text: &str) -> Result<Trigger, Diagnostic> {
     Ok(trigger)
 }
 
+/// Parses the functions whose calls are to be logged.
+pub fn parse_logged(text: &str) -> Result<Trigger, Diagnostic> {
+    let trigger = parse_site(text)?;
+    if trigger.events.len() > 1 || trigger.events[0].kind() != EventKind::Function {
+        let fault =
+            Fault::new(&(0..text.len()), "--calls takes functions", "write a name or a glob, such as `Book::*`");
+        return Err(fault.in_text(text));
+    }
+    Ok(Trigger { is_logged: true, ..trigger })
+}
+
 fn trigger(text: &str) -> Result<Trigger, Fault> {
     if text.len() > MAX_TRIGGER_BYTES {
         let message = format!("a trigger can be {MAX_TRIGGER_BYTES} bytes long, and this one is {}", text.len());
@@ -66,7 +77,7 @@ fn trigger(text: &str) -> Result<Trigger, Fault> {
         parts[last] = *event;
     }
     let events = parts.into_iter().map(site::event).collect::<Result<_, _>>()?;
-    Ok(Trigger { text: text.to_owned(), events, key })
+    Ok(Trigger { text: text.to_owned(), events, key, is_logged: false })
 }
 
 fn by(before: &str, rest: &str) -> Option<usize> {
