@@ -18,6 +18,13 @@ pub struct Chunk {
     pub bytes: Bytes,
 }
 
+impl Chunk {
+    /// Whether it begins where tracing did, so that nothing before it was overwritten.
+    pub fn is_first(&self) -> bool {
+        self.offset == 0 && self.bytes.starts_with(&PSB)
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Piece {
     pub bytes: Bytes,

@@ -143,10 +143,11 @@ impl<'a> Contents<'a> {
         self.truncated.sort_unstable();
         for (owner, chunks) in self.buffers.into_values() {
             let mut stopped = None;
+            let overwritten = snapshots != 0 && !chunks.first().is_some_and(Chunk::is_first);
             for piece in chunks::pieces(chunks, snapshots != 0, &self.truncated) {
                 let [first, last] = [first_time(&piece.bytes), last_time(&piece.bytes)]
                     .map(|packet| packet.map(|at| clock::time(&pt.clock, at.time)));
-                let wrapped = !piece.follows_on && (snapshots != 0 || stopped.is_some());
+                let wrapped = !piece.follows_on && (overwritten || stopped.is_some());
                 pt.pauses.extend(stopped.zip(first).filter(|_| wrapped).map(|(from, to)| from..to));
                 pt.buffers.push(PtBuffer { owner, trace: snapshot.blobs.insert(piece.bytes), wrapped });
                 (start, end) = (start.min(first.unwrap_or(start)), end.max(last.unwrap_or(end)));

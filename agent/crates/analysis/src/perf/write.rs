@@ -38,11 +38,13 @@ pub fn write(recording: &Recording, mut out: impl Write) -> Result<(), Error> {
             BufferOwner::Cpu(cpu) => (ANY, cpu),
             BufferOwner::Thread(tid) => (tid, ANY),
         };
-        for mut pieces in lane.streams() {
+        for (earlier, mut pieces) in (0..).zip(lane.streams()) {
             let size: usize = pieces.iter().map(|piece| piece.len()).sum();
             pieces.push(&[0; 8][..size.next_multiple_of(8) - size]);
+            // How much came before it is not known, but only a stream that lacks nothing may be at offset 0.
+            let offset = (earlier + u64::from(lane.is_wrapped())) * 8;
             let reference = pt.clock.last().map_or(0, |reading| reading.tsc);
-            let body = [words(&[size.next_multiple_of(8) as u64, 0, reference]), halves(&[index, tid, cpu, 0])];
+            let body = [words(&[size.next_multiple_of(8) as u64, offset, reference]), halves(&[index, tid, cpu, 0])];
             streams.push((framed(record::AUXTRACE, 0, &body.concat()), pieces));
         }
     }
