@@ -53,10 +53,10 @@ impl Ranking {
     }
 }
 
-/// A key whole, with escapes only for bytes that are not UTF-8, and for what would drive a terminal or reorder its text.
-fn escaped(key: &[u8]) -> String {
-    let mut text = String::with_capacity(key.len());
-    for chunk in key.utf8_chunks() {
+/// A name whole, with escapes only for bytes that are not UTF-8, and for what would drive a terminal or reorder its text.
+pub fn escaped(name: &[u8]) -> String {
+    let mut text = String::with_capacity(name.len());
+    for chunk in name.utf8_chunks() {
         for c in chunk.valid().chars() {
             match c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
                 true => text.extend(c.escape_default()),

@@ -81,6 +81,12 @@ fn what_cannot_be_counted_spoils_nothing_and_is_reported() {
 }
 
 #[test]
+fn a_trace_line_behind_a_colour_code_is_reported() {
+    let warnings = read(format!("\n\x1b[1m{}", trace(&["entered a 1"])).as_bytes(), &Keys::default()).unwrap().warnings;
+    assert!(warnings.len() == 1 && warnings[0].ends_with("skipped: 1, the first on line 2"), "{warnings:?}");
+}
+
+#[test]
 fn a_total_may_pass_64_bits() {
     let call = ["entered a 0", "exited a 18446744073709551615"];
     assert_eq!(plain(trace(&call.repeat(2))), "36893488147419103230 a\n");

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use bytesize::ByteSize;
 use ptagent_analysis::Format;
-use ptagent_snapshot::{Hit, map_file};
+use ptagent_snapshot::{Hit, Snapshot, map_file};
 
 use self::server::{Server, Site};
 use super::files;
@@ -21,19 +21,21 @@ use crate::{console, store};
 
 /// Perfetto needs about ten times a trace's size in memory, and a browser gives a page a few gigabytes.
 const LARGE_TRACE: ByteSize = ByteSize::mb(200);
+/// The UI's page for a trace.
+const TIMELINE: &str = "#!/viewer?hideSidebar=true";
 
 pub async fn run(args: &ViewArgs) -> Result<Status> {
     if let Some(directory) = args.ui_dir.as_ref().filter(|directory| !directory.join("index.html").is_file()) {
         bail!(BadInput(format!("{directory:?} has no index.html; give --ui-dir a built copy of Perfetto's UI")));
     }
     let server = Server::bind(args.port).await?;
-    let (trace, hit) = trace(args)?;
+    let (trace, route) = trace(args)?;
     let size = ByteSize::b(trace.len() as u64);
     if size > LARGE_TRACE {
         log::warn!("a trace of {size} may be too large for a browser; trim it with --from and --to");
     }
     let title = args.input.input.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let site = Site { trace, title, route: route(hit.as_ref()), ui: args.ui_dir.clone() };
+    let site = Site { trace, title, route, ui: args.ui_dir.clone() };
 
     let mut signals = Signals::catch()?;
     let address = server.address();
@@ -50,7 +52,8 @@ pub async fn run(args: &ViewArgs) -> Result<Status> {
     Ok(Status::Done)
 }
 
-fn trace(args: &ViewArgs) -> Result<(Bytes, Option<Hit>)> {
+/// The trace, and what the UI is to show of it first.
+fn trace(args: &ViewArgs) -> Result<(Bytes, String)> {
     let (path, bounds) = (&args.input.input, args.bounds.bounds());
     if path.extension().is_some_and(|extension| extension == store::TRACE) {
         if !bounds.is_whole() {
@@ -58,18 +61,21 @@ fn trace(args: &ViewArgs) -> Result<(Bytes, Option<Hit>)> {
         }
         let trace = File::open(path).and_then(|file| map_file(&file));
         let unreadable = |cause| BadInput(format!("cannot read {path:?}: {cause}; check the path and its permissions"));
-        return Ok((trace.map_err(unreadable)?, None));
+        return Ok((trace.map_err(unreadable)?, TIMELINE.to_owned()));
     }
     let snapshot = files::open(&args.input)?;
     let mut file = tempfile::tempfile().context("cannot make a temporary file; set TMPDIR to a writable directory")?;
     files::export(&snapshot, Format::Perfetto, &bounds, &mut file)?;
-    Ok((map_file(&file)?, snapshot.manifest.hit))
+    Ok((map_file(&file)?, route(&snapshot)))
 }
 
-/// The fragment of the UI's address, which says what it shows first.
-fn route(hit: Option<&Hit>) -> String {
-    let _ = hit;
-    "#!/viewer".to_owned()
+/// The fragment of the UI's address that has it select the trigger's time, and zoom in on it.
+fn route(snapshot: &Snapshot) -> String {
+    match snapshot.manifest.hit {
+        Some(Hit { start: Some(start), time, .. }) => format!("{TIMELINE}&ts={start}&dur={}", time - start),
+        Some(Hit { time, .. }) => format!("{TIMELINE}&ts={time}&dur=0"),
+        None => TIMELINE.to_owned(),
+    }
 }
 
 fn open_browser(address: &str) {

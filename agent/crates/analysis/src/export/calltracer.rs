@@ -4,6 +4,7 @@
 
 use std::io::{self, BufWriter, Seek, Write};
 
+use ptagent_rank::escaped;
 use rustc_hash::FxHashMap;
 use tempfile::SpooledTempFile;
 
@@ -12,7 +13,6 @@ use crate::Error;
 use crate::output::Output;
 use crate::recording::{Recording, ThreadId};
 use crate::symbols::{FrameId, Line};
-use crate::text::printable;
 use crate::timeline::{Sink, Span};
 
 /// A thread's lines move to a temporary file beyond this size.
@@ -37,8 +37,8 @@ pub fn write(part: &Part, mut out: impl Write) -> Result<(), Error> {
 
 pub fn location(recording: &Recording, frame: FrameId) -> String {
     match recording.symbols.definition(frame) {
-        Some(Line { file, number, column }) => format!("{}:{number}:{column}", printable(&file)),
-        None => format!("{}:0:0", printable(&recording.symbols.frame(frame).to_string())),
+        Some(Line { file, number, column }) => format!("{}:{number}:{column}", escaped(file.as_bytes())),
+        None => format!("{}:0:0", escaped(recording.symbols.frame(frame).to_string().as_bytes())),
     }
 }
 

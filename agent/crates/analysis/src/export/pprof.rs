@@ -5,6 +5,7 @@ use std::io::Write;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
+use ptagent_rank::escaped;
 use rustc_hash::FxHashMap;
 
 use super::part::Part;
@@ -97,7 +98,9 @@ impl Profile {
         let id = self.locations.len() as u64 + 1;
         let (file, number) =
             recording.symbols.definition(frame).map(|line| (line.file, line.number)).unwrap_or_default();
-        let (name, file) = (self.string(recording.symbols.frame(frame).to_string()), self.string(file));
+        // pprof passes names on to the terminal as they are.
+        let [name, file] =
+            [recording.symbols.frame(frame).to_string(), file].map(|text| self.string(escaped(text.as_bytes())));
         self.functions.push(Function { id, name, file });
         self.locations.push(Location { id, line: Line { function: id, number } });
         id

@@ -24,6 +24,10 @@ pub fn rank(snapshot: &Snapshot, keys: &Keys) -> Result<Ranking, Error> {
     if recording.manifest.pt.is_none() {
         recording.warn("these times are estimated from samples".to_owned());
     }
+    if ranker.frames.keys().any(|&frame| recording.symbols.frame(frame).is_lost()) {
+        recording
+            .warn("the recording has gaps, whose time counts to the calls that were open as they began".to_owned());
+    }
     let totals = ranker.ids.into_iter().map(|(key, id)| (key, totals[id])).collect();
     Ok(Ranking { totals, warnings: recording.take_warnings() })
 }

@@ -2,6 +2,7 @@
 
 pub mod clock;
 mod code;
+mod frequency;
 mod lane;
 mod merge;
 mod owners;
@@ -15,7 +16,7 @@ use lane::Lane;
 use merge::{Batch, Merge};
 use owners::Owners;
 pub use owners::distance;
-use ptagent_pt::{Config, Cpu, Event, Packet, Packets};
+use ptagent_pt::{Config, Cpu, Event};
 use ptagent_snapshot::{BufferOwner, Pt};
 use rustc_hash::FxHashMap;
 
@@ -29,7 +30,6 @@ const BATCHES_IN_FLIGHT: usize = 16;
 /// How well the clock readings tie the TSC to the other records.
 const CLOCK_ERROR_NS: u64 = 2_000;
 const MTC_PERIOD_SHIFT: u32 = 14;
-const BUS_CLOCK_MHZ: u64 = 100;
 
 pub fn config(pt: &Pt) -> Config {
     Config {
@@ -127,18 +127,6 @@ impl<'a> Trace<'a> {
     pub fn paused_from(&self, time: &Range<u64>) -> Option<u64> {
         let pause = self.pauses.get(self.pauses.partition_point(|pause| pause.end <= time.start))?;
         Some(pause.start.max(time.start)).filter(|&from| from < time.end)
-    }
-
-    /// The time of each change in a lane's clock rate before `end`, and the new rate in MHz.
-    pub fn frequencies(&self, lane: &Lane, end: u64) -> Vec<(u64, u64)> {
-        let packets = lane.streams().flatten().flat_map(|buffer| Packets::new(&self.config, buffer));
-        let readings = packets.filter_map(|at| match at.packet {
-            Packet::Cbr(ratio) => Some((clock::time(&self.pt.clock, at.time), u64::from(ratio) * BUS_CLOCK_MHZ)),
-            _ => None,
-        });
-        let mut changes: Vec<_> = readings.take_while(|&(time, _)| time < end).collect();
-        changes.dedup_by_key(|&mut (_, megahertz)| megahertz);
-        changes
     }
 
     fn holds(&self, lane: &Lane, thread: ThreadId) -> bool {

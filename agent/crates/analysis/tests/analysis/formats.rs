@@ -1,9 +1,15 @@
 //! Exports and dumps, and perf.data read back.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::Path;
 
-use ptagent_analysis::{Dump, Error, Format, InputOptions, dump, dump_packets, export, open};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ptagent_analysis::{
+    Bound, Bounds, Dump, Error, Format, InputOptions, dump, dump_packets, export, export_part, open, rank,
+};
+use ptagent_rank::Keys;
 use ptagent_snapshot::{BufferOwner, Snapshot};
 
 use crate::machine::Machine;
@@ -32,6 +38,15 @@ fn perf_data_reads_back_as_the_same_calls() {
     let again = reopen(&bytes(&snapshot, Format::Perf), &program::elf()).unwrap();
     assert_eq!(listing(&again, Dump::CallsJson), listing(&snapshot, Dump::CallsJson));
     assert!(text(&again).contains("blocked 1.00 ms"));
+}
+
+#[test]
+fn perf_data_keeps_whether_a_buffer_was_overwritten() {
+    for snapshot in [slow_call(), Machine::new("main").leaf("f", 5).wrap().leaf("g", 5).snapshot()] {
+        let wrapped =
+            |it: &Snapshot| Vec::from_iter(it.manifest.pt.iter().flat_map(|pt| &pt.buffers).map(|b| b.wrapped));
+        assert_eq!(wrapped(&reopen(&bytes(&snapshot, Format::Perf), &program::elf()).unwrap()), wrapped(&snapshot));
+    }
 }
 
 #[test]
@@ -125,4 +140,60 @@ fn a_failed_write_is_reported() {
 #[test]
 fn what_needs_a_trace_says_so() {
     assert!(matches!(export(&program::snapshot(2000), Format::Perf, io::sink()), Err(Error::NoTrace)));
+}
+
+/// Calls, returns, and returns to callers that are older than the trace, each after a while.
+fn walk(steps: &[(Option<usize>, u64)]) -> Snapshot {
+    let mut machine = Machine::new("main g f h");
+    for &(call, time) in steps {
+        match (call, machine.work(time).depth()) {
+            (Some(function), _) => machine.call(["f", "g", "h"][function]),
+            (None, 0) => machine.sleep(7, 1),
+            (None, _) => machine.ret(),
+        };
+    }
+    machine.work(1).leaf("slow", 1).snapshot()
+}
+
+/// The time of each stack within the bounds, as the folded lines give it.
+fn stacks(snapshot: &Snapshot, from: Option<u64>, to: Option<u64>, totals: &mut BTreeMap<String, u64>) {
+    let (bounds, mut out) = (Bounds { from: from.map(Bound::Clock), to: to.map(Bound::Clock) }, Vec::new());
+    match export_part(snapshot, Format::Folded, &bounds, &mut out) {
+        Ok(_) | Err(Error::NothingLeft(_)) => {}
+        Err(error) => panic!("{error}"),
+    }
+    for (stack, time) in String::from_utf8(out).unwrap().lines().filter_map(|line| line.rsplit_once(' ')) {
+        *totals.entry(stack.into()).or_default() += time.parse::<u64>().unwrap();
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
+
+    #[test]
+    fn the_parts_of_a_recording_add_up_to_the_whole(
+        steps in prop::collection::vec((prop::option::weighted(0.4, 0..3usize), 0..6u64), 1..30),
+        (first, length) in (1000..1050u64, 0..30u64),
+    ) {
+        let (snapshot, mut whole, mut parts) = (walk(&steps), BTreeMap::new(), BTreeMap::new());
+        stacks(&snapshot, None, None, &mut whole);
+        for ends in [None, Some(first), Some(first + length), None].windows(2) {
+            stacks(&snapshot, ends[0], ends[1], &mut parts);
+        }
+        prop_assert!(!whole.is_empty());
+        prop_assert_eq!(parts, whole);
+    }
+
+    #[test]
+    fn a_recording_ranks_as_its_calltracer_text_does(
+        steps in prop::collection::vec((prop::option::weighted(0.4, 0..3usize), 0..6u64), 1..30),
+        coordinates: bool,
+    ) {
+        let (snapshot, keys) = (walk(&steps), Keys { coordinates, prefix: Vec::new() });
+        let from_text = ptagent_rank::read(&bytes(&snapshot, Format::Calltracer)[..], &keys).unwrap();
+        let direct = rank(&snapshot, &keys).unwrap();
+        prop_assert_eq!(BTreeMap::from_iter(direct.totals), BTreeMap::from_iter(from_text.totals));
+    }
 }

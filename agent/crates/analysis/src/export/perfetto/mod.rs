@@ -44,7 +44,8 @@ fn describe(recording: &Recording, stream: &mut Stream) {
 fn frequencies(part: &Part, trace: &Trace, stream: &mut Stream) {
     let start = part.time.start.max(part.recording.manifest.window.start);
     for (index, lane) in trace.lanes.iter().enumerate() {
-        let changes = trace.frequencies(lane, part.time.end);
+        let mut changes = trace.frequencies(lane);
+        changes.retain(|&(time, _)| time < part.time.end);
         let in_force = changes.partition_point(|&(time, _)| time <= start).saturating_sub(1);
         if changes.is_empty() {
             continue;

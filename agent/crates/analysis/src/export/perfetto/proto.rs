@@ -4,6 +4,8 @@ use prost::Message;
 
 use crate::export::category::Category;
 
+/// Interned ids hold within a sequence of packets, and ptagent writes only this one.
+pub const SEQUENCE: u32 = 1;
 pub const SLICE_BEGIN: u32 = 1;
 pub const SLICE_END: u32 = 2;
 pub const INSTANT: u32 = 3;
@@ -34,6 +36,8 @@ pub struct Event {
     pub annotations: Vec<Annotation>,
     #[prost(uint32, tag = "9")]
     pub kind: u32,
+    #[prost(uint32, tag = "10")]
+    pub name_id: u32,
     #[prost(uint64, tag = "11")]
     pub track: u64,
     #[prost(string, optional, tag = "23")]
@@ -52,29 +56,60 @@ impl Event {
     }
 }
 
-/// A [`Packet`] with only the fields of a common slice, of which there are millions.
-#[derive(Message)]
-pub struct SlicePacket {
-    #[prost(uint64, required, tag = "8")]
-    pub timestamp: u64,
-    #[prost(uint32, required, tag = "10")]
-    pub sequence: u32,
-    #[prost(message, required, tag = "11")]
-    pub event: SliceEvent,
+/// The fields of an [`Event`] that a common slice has.
+#[derive(Clone, Copy, Default)]
+pub struct Slice {
+    pub category_id: u32,
+    pub kind: u32,
+    pub name_id: u32,
+    pub track: u64,
+    pub line_id: u32,
 }
 
-#[derive(Message)]
-pub struct SliceEvent {
-    #[prost(uint32, tag = "3")]
-    pub category_id: u32,
-    #[prost(uint32, required, tag = "9")]
-    pub kind: u32,
-    #[prost(uint32, tag = "10")]
-    pub name_id: u32,
-    #[prost(uint64, required, tag = "11")]
-    pub track: u64,
-    #[prost(uint32, tag = "34")]
-    pub line_id: u32,
+impl Slice {
+    /// Appends its packet. There are millions, and prost would go over each field three times to learn the lengths.
+    /// Here both fit in a byte, which is filled in afterwards.
+    #[inline]
+    pub fn encode(self, timestamp: u64, out: &mut Vec<u8>) {
+        const PACKET: [u8; 2] = [1 << 3 | 2, 0];
+        const EVENT: [u8; 2] = [11 << 3 | 2, 0];
+        let mut bytes = [0; 64];
+        let mut end = 0;
+        let mut put = |byte: u8| {
+            bytes[end % 64] = byte;
+            end += 1;
+            end
+        };
+        let [_, packet] = PACKET.map(&mut put);
+        field(8, timestamp, &mut put);
+        field(10, SEQUENCE.into(), &mut put);
+        let [_, event] = EVENT.map(&mut put);
+        if self.kind == SLICE_BEGIN {
+            field(3, self.category_id.into(), &mut put);
+            field(10, self.name_id.into(), &mut put);
+        }
+        if self.line_id != 0 {
+            field(34, self.line_id.into(), &mut put);
+        }
+        field(9, self.kind.into(), &mut put);
+        field(11, self.track, &mut put);
+        for start in [packet, event] {
+            bytes[start - 1] = (end - start) as u8;
+        }
+        out.extend_from_slice(&bytes[..end]);
+    }
+}
+
+/// A field whose value is a varint.
+#[inline(always)]
+fn field(tag: u64, value: u64, put: &mut impl FnMut(u8) -> usize) {
+    for mut rest in [tag << 3, value] {
+        while rest >= 0x80 {
+            put(rest as u8 | 0x80);
+            rest >>= 7;
+        }
+        put(rest as u8);
+    }
 }
 
 #[derive(Message)]

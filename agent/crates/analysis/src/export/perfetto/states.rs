@@ -1,11 +1,14 @@
 //! Each thread's states, and an arrow from each wake-up by a target to the time on a CPU that followed it.
 
+use rustc_hash::FxHashMap;
+
 use super::proto::{self, Event};
 use super::stream::{Stream, Track};
 use crate::export::category::Category;
 use crate::export::part::Part;
 use crate::recording::{Recording, ThreadId};
 use crate::states::{Cause, State};
+use crate::symbols::Frame;
 
 #[derive(Clone, Copy)]
 struct Wake {
@@ -16,11 +19,15 @@ struct Wake {
 }
 
 pub fn write(part: &Part, stream: &mut Stream) {
+    let mut names = FxHashMap::default();
     for (id, (thread, wakes)) in part.recording.threads.iter().zip(wakes(part.recording)).enumerate() {
         let mut wakes = wakes.into_iter().filter(|wake| part.time.contains(&wake.time)).peekable();
         let mut has_slept = false;
         for stint in thread.states.within(part.time.clone()) {
-            let mut event = Event::named(proto::SLICE_BEGIN, Category::State, stint.state.to_string());
+            let name = || part.recording.symbols.intern(Frame::Site(stint.state.to_string().into()));
+            let name_id = stream.name_id(*names.entry(stint.state).or_insert_with(name));
+            let mut event =
+                Event { kind: proto::SLICE_BEGIN, category_id: Category::State as u32, name_id, ..Event::default() };
             if stint.state == State::Running {
                 // A thread that was only preempted did not need waking.
                 let latest = std::iter::from_fn(|| wakes.next_if(|wake| wake.time <= stint.time.start)).last();

@@ -2,16 +2,13 @@
 
 use std::io::{self, Write};
 
-use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::proto::{self, Interned, Packet};
+use super::proto::{self, Interned, Packet, SEQUENCE, Slice};
 use crate::export::category::Category;
 use crate::output::{BUFFER_BYTES, Output};
 use crate::recording::{Recording, ThreadId};
 use crate::symbols::{FrameId, Line};
-
-const SEQUENCE: u32 = 1;
 
 #[derive(Clone, Copy)]
 pub enum Track {
@@ -67,14 +64,13 @@ impl<'a> Stream<'a> {
     #[inline]
     pub fn begin(&mut self, track: Track, timestamp: u64, category: Category, name_id: u32, line_id: u32) {
         let (category_id, kind, track) = (category as u32, proto::SLICE_BEGIN, track.uuid());
-        let event = proto::SliceEvent { category_id, kind, name_id, track, line_id };
-        self.put(&proto::SlicePacket { timestamp, sequence: SEQUENCE, event });
+        self.put(|chunk| Slice { category_id, kind, name_id, track, line_id }.encode(timestamp, chunk));
     }
 
     #[inline]
     pub fn end(&mut self, track: Track, timestamp: u64) {
-        let event = proto::SliceEvent { kind: proto::SLICE_END, track: track.uuid(), ..<_>::default() };
-        self.put(&proto::SlicePacket { timestamp, sequence: SEQUENCE, event });
+        let slice = Slice { kind: proto::SLICE_END, track: track.uuid(), ..Slice::default() };
+        self.put(|chunk| slice.encode(timestamp, chunk));
     }
 
     pub fn name_id(&mut self, frame: FrameId) -> u32 {
@@ -103,12 +99,12 @@ impl<'a> Stream<'a> {
     }
 
     fn packet(&mut self, packet: Packet) {
-        self.put(&Packet { sequence: SEQUENCE, ..packet });
+        self.put(|chunk| prost::encoding::message::encode(1, &Packet { sequence: SEQUENCE, ..packet }, chunk));
     }
 
     #[inline]
-    fn put(&mut self, packet: &impl Message) {
-        prost::encoding::message::encode(1, packet, &mut self.chunk);
+    fn put(&mut self, encode: impl FnOnce(&mut Vec<u8>)) {
+        encode(&mut self.chunk);
         if self.chunk.len() >= BUFFER_BYTES {
             self.flush();
         }
