@@ -6,4 +6,5 @@ module.exports = [
     languageOptions: { sourceType: "commonjs" },
     rules: { eqeqeq: "error", "no-var": "error", "prefer-const": "error", strict: "error" },
   },
+  { files: ["**/page.js"], languageOptions: { sourceType: "module" } },
 ];

@@ -30,7 +30,9 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         cmd!(sh, "cargo check"),
         cmd!(sh, "shellcheck {scripts...}"),
         cmd!(sh, "{modules}/.bin/tsc --project tests/perfetto --typeRoots {modules}/@types"),
-        cmd!(sh, "{modules}/.bin/eslint --config tests/perfetto/eslint.config.js --max-warnings 0 tests/perfetto")
+        cmd!(sh, "{modules}/.bin/tsc --project tests/perfetto/tsconfig.page.json"),
+        cmd!(sh, "{modules}/.bin/eslint --config tests/perfetto/eslint.config.js --max-warnings 0")
+            .args(files(sh, &["*.js"])?)
             .env("NODE_PATH", &modules),
     ];
     // Each workload is a program of its own.

@@ -1,5 +1,11 @@
 //! Every export and command that shows a snapshot, against independent readers.
 
+mod exports;
+mod perfetto;
+mod rank;
+mod sample;
+mod view;
+
 fn main() {
-    ptagent_tests::run_suite(&[], || {});
+    ptagent_tests::run_suite(&[perfetto::TESTS, exports::TESTS, rank::TESTS, view::TESTS], || {});
 }
