@@ -32,6 +32,7 @@ const PACKAGES: &[(&str, Option<&str>)] = &[
     ("lld", Some("ld.lld")),
     ("nodejs", Some("node")),
     ("npm", Some("npm")),
+    ("openssl", Some("openssl")),
     ("podman", Some("podman")),
     ("postgresql", None),
     ("python3-pip", Some("pip3")),
@@ -39,6 +40,7 @@ const PACKAGES: &[(&str, Option<&str>)] = &[
     ("redis-tools", Some("redis-cli")),
     ("runc", Some("runc")),
     ("shellcheck", Some("shellcheck")),
+    ("systemd", Some("systemd-analyze")),
     ("systemtap-sdt-dev", None),
     ("xz-utils", Some("xz")),
 ];

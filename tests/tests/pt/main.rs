@@ -2,6 +2,7 @@
 
 mod capture;
 mod interchange;
+mod namespaces;
 mod programs;
 mod stacks;
 mod truth;
@@ -11,7 +12,9 @@ use ptagent_tests::{require, run_suite};
 fn main() {
     let modules = match std::env::var("TEST_VPT").unwrap_or_default().as_str() {
         "" if kernel_is("7.") => vec![capture::EVERY_KERNEL, capture::TESTS, stacks::TESTS],
-        "" if kernel_is("6.12.") => vec![capture::EVERY_KERNEL, programs::TESTS, programs::KERNEL, interchange::TESTS],
+        "" if kernel_is("6.12.") => {
+            vec![capture::EVERY_KERNEL, programs::TESTS, programs::KERNEL, interchange::TESTS, namespaces::TESTS]
+        }
         "" => vec![capture::EVERY_KERNEL],
         _ => vec![programs::TESTS],
     };

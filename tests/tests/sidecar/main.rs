@@ -1,5 +1,26 @@
 //! Targets in other namespaces and containers, and the image and manifests.
 
+mod cgroups;
+mod containers;
+mod following;
+mod manifests;
+mod pod;
+mod postgres;
+mod privileges;
+mod sandbox;
+mod support;
+
+use ptagent_tests::{require, run_suite};
+
 fn main() {
-    ptagent_tests::run_suite(&[], || {});
+    let modules = [
+        containers::TESTS,
+        following::TESTS,
+        cgroups::TESTS,
+        privileges::TESTS,
+        postgres::TESTS,
+        pod::TESTS,
+        manifests::TESTS,
+    ];
+    run_suite(&modules, || require(rustix::process::geteuid().is_root(), "recording needs root"));
 }

@@ -1,0 +1,73 @@
+//! The files in deploy/, as the programs that read them judge them.
+
+use std::net::TcpListener;
+
+use ptagent_tests::{Ptagent, Test, binary, installed, server, tests};
+
+use crate::sandbox::{Sandbox, eventually};
+use crate::support::deployed;
+
+pub const TESTS: &[Test] =
+    tests![kubernetes_accepts_its_manifests, systemd_accepts_the_unit, each_runs_without_end_on_settings_that_exist];
+
+fn kubernetes_accepts_its_manifests() {
+    let ports = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [client, peer, api] = ports.map(|listener| listener.local_addr().unwrap().port());
+    let [etcd, apiserver, kubectl] = ["etcd", "kube-apiserver", "kubectl"].map(server);
+    let (sandbox, store) = (Sandbox::new(), format!("http://127.0.0.1:{client}"));
+    sandbox.run(&format!(
+        "{0} ecparam -name prime256v1 -genkey -noout -out key; {0} rand -hex 16 >token
+         echo \"$(cat token),tester,1,system:masters\" >tokens",
+        installed("openssl")
+    ));
+    let _etcd = sandbox.start(&format!(
+        "exec {etcd:?} --unsafe-no-fsync --listen-client-urls={store} --advertise-client-urls={store} \
+         --listen-peer-urls=http://127.0.0.1:{peer}"
+    ));
+    let _apiserver = sandbox.start(&format!(
+        "exec {apiserver:?} --etcd-servers={store} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 \
+         --secure-port={api} --endpoint-reconciler-type=none --cert-dir=. --token-auth-file=tokens \
+         --service-account-issuer=test --service-account-key-file=key --service-account-signing-key-file=key \
+         --disable-admission-plugins=ServiceAccount"
+    ));
+    let kubectl = |arguments: &str| {
+        let access =
+            format!("--server=https://127.0.0.1:{api} --certificate-authority=apiserver.crt --token=$(cat token)");
+        sandbox
+            .start(&format!("exec {kubectl:?} --kubeconfig=/dev/null --cache-dir=cache {access} {arguments}"))
+            .finish()
+    };
+    eventually("the API server", || (kubectl("get namespace default").status == 0).then_some(()));
+    let check = "create --dry-run=server --validate=strict --warnings-as-errors --filename";
+    for manifest in ["sidecar.yaml", "daemonset.yaml"].map(deployed) {
+        assert!(kubectl(&format!("{check} {manifest:?}")).expect_status(0).text().contains("server dry run"));
+        sandbox.run(&format!("sed s/readOnlyRootFilesystem/readOnlyRoot/ {manifest:?} >wrong.yaml"));
+        assert!(kubectl(&format!("{check} wrong.yaml")).expect_status(1).errors.contains("unknown field"));
+    }
+}
+
+fn systemd_accepts_the_unit() {
+    let verified = Sandbox::new().run(&format!(
+        "mount -t tmpfs tmpfs /usr/local/bin; ln -s {:?} /usr/local/bin/ptagent; {} verify {:?}",
+        binary(),
+        installed("systemd-analyze"),
+        deployed("ptagent.service")
+    ));
+    // It only warns of a setting that it does not know.
+    assert!(!verified.errors.contains("ptagent.service"), "{verified:#?}");
+}
+
+fn each_runs_without_end_on_settings_that_exist() {
+    let help = Ptagent::software().run(&["--help"]).expect_status(0).text();
+    for name in ["sidecar.yaml", "daemonset.yaml", "compose.yaml", "ptagent.service"] {
+        let text = std::fs::read_to_string(deployed(name)).unwrap();
+        let words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+        let words = Vec::from_iter(words.filter(|word| !word.is_empty() && *word != "value"));
+        for variable in words.iter().filter(|word| word.starts_with("PTAGENT_")) {
+            assert!(help.contains(&format!("{variable}=")), "{name} sets {variable}, which ptagent does not read");
+        }
+        for setting in [["PTAGENT_COUNT", "0"], ["PTAGENT_WAIT", "true"]] {
+            assert!(words.windows(2).any(|pair| pair == setting), "{name} lacks {setting:?}");
+        }
+    }
+}
