@@ -2,6 +2,7 @@
 
 mod cost;
 mod freeze;
+mod memory;
 mod target;
 mod tool;
 
@@ -11,8 +12,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use self::cost::{Cost, STEADY_MS};
-use self::target::Site;
-use self::tool::{Rig, Tool};
+pub use self::memory::Memory;
+pub use self::target::{Site, Step};
+pub use self::tool::{Rig, Tool};
 use super::report::{self, percentile, verdict};
 use crate::workspace::Workspace;
 
@@ -56,11 +58,13 @@ pub fn run(workspace: &Workspace, ptagent: &Path) -> Result<()> {
         auto.len(),
         results.freezes[&Tool::Ptagent].len(),
     );
-    report::print(&heading, ["Measure", "ptagent", "bpftrace", "Ratio", "Target", "Met"], results.rows(), &method);
+    report::print(&heading, COLUMNS, results.rows(), &method);
     Ok(())
 }
 
-fn row(measure: &str, [ours, theirs]: [f64; 2], goal: Option<f64>) -> [String; 6] {
+pub const COLUMNS: [&str; 6] = ["Measure", "ptagent", "bpftrace", "Ratio", "Target", "Met"];
+
+pub fn row(measure: &str, [ours, theirs]: [f64; 2], goal: Option<f64>) -> [String; 6] {
     let number = |value: f64| format!("{value:.*}", usize::from(value < 100.0));
     let ratio = ours / theirs;
     [

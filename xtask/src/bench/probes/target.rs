@@ -51,8 +51,12 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn start(program: &Path) -> Result<Self> {
-        let mut child = Command::new(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    pub fn start(program: &Path, threads: u32) -> Result<Self> {
+        let mut child = Command::new(program)
+            .env("THREADS", threads.to_string())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
         let answers = BufReader::new(child.stdout.take().expect("it is piped")).lines();
         Ok(Self { child, answers })
     }

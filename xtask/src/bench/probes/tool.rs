@@ -14,6 +14,7 @@ use serde_json::Value;
 use xshell::{Shell, cmd};
 
 use super::THRESHOLD_MS;
+use super::memory::{self, Memory};
 use super::target::{Site, Target};
 use crate::cache::Scratch;
 use crate::host::{self, set_up};
@@ -48,9 +49,12 @@ pub struct Rig<'a> {
 impl<'a> Rig<'a> {
     pub fn new(workspace: &Workspace, ptagent: &'a Path) -> Result<Self> {
         let rig = Self { sh: workspace.shell()?, ptagent, image: Image::ensure(workspace)?, scratch: Scratch::new()? };
-        for name in ["calls", "peer"] {
+        for (name, source) in [("calls", "sidecar/threads.c"), ("peer", "bench/peer.c")] {
             let program = rig.file(name);
-            set_up(cmd!(rig.sh, "cc -O2 -Wall -Wextra -Werror -static -o {program} tests/workloads/bench/{name}.c"))?;
+            set_up(cmd!(
+                rig.sh,
+                "cc -O2 -Wall -Wextra -Werror -pthread -static -o {program} tests/workloads/{source}"
+            ))?;
         }
         fs::create_dir(rig.file("output"))?;
         Ok(rig)
@@ -65,7 +69,15 @@ impl<'a> Rig<'a> {
     }
 
     pub fn target(&self) -> Result<Target> {
-        Target::start(&self.file("calls"))
+        self.target_with(1)
+    }
+
+    pub fn target_with(&self, threads: u32) -> Result<Target> {
+        Target::start(&self.file("calls"), threads)
+    }
+
+    pub fn memory(&self, armed: &Armed) -> Result<Memory> {
+        memory::measure(&self.sh, armed.process.pid)
     }
 
     /// BEGIN's output is read only once every probe is attached.
