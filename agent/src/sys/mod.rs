@@ -4,6 +4,7 @@
 
 pub mod bpf;
 pub mod decoy;
+pub mod heap;
 pub mod perf;
 pub mod process;
 pub mod shared;

@@ -27,6 +27,8 @@ use crate::upload::{Destination, Uploader};
 use crate::worker::{Order, Worker};
 use crate::{console, sys};
 
+const TICKS_PER_TRIM: u64 = 50;
+
 #[derive(PartialEq)]
 pub enum End {
     /// Enough snapshots were taken, the time is up, or the targets are gone.
@@ -50,6 +52,7 @@ pub struct Recording {
     /// Where the rigs before and after this one have had probes, which a trace may have passed.
     other_probes: FxHashMap<FileId, Vec<u64>>,
     captured: u64,
+    ticks: u64,
     reloads: u64,
     refused_reloads: u64,
     has_dropped_results: bool,
@@ -85,6 +88,7 @@ impl Recording {
             ledger: Ledger::default(),
             other_probes: FxHashMap::default(),
             captured: 0,
+            ticks: 0,
             reloads: 0,
             refused_reloads: 0,
             has_dropped_results: false,
@@ -141,6 +145,10 @@ impl Recording {
     /// Shows the counters. Returns a message if the probes cost too much.
     fn tick(&mut self) -> Option<String> {
         let session = &self.rig.session;
+        self.ticks += 1;
+        if self.ticks.is_multiple_of(TICKS_PER_TRIM) {
+            sys::heap::release_free_memory();
+        }
         self.origins.forget_all_but(&session.targets.processes);
         if !self.has_dropped_results && console::dropped() > 0 {
             self.has_dropped_results = true;
