@@ -16,8 +16,8 @@ mod watch;
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::bpf_get_attach_cookie;
-use aya_ebpf::macros::{perf_event, raw_tracepoint, uprobe};
-use aya_ebpf::programs::{PerfEventContext, ProbeContext, RawTracePointContext};
+use aya_ebpf::macros::{perf_event, raw_tracepoint, tracepoint, uprobe};
+use aya_ebpf::programs::{PerfEventContext, ProbeContext, RawTracePointContext, TracePointContext};
 use ptagent_common::control::command;
 use ptagent_common::flight::{sched, stack};
 use ptagent_common::probe::Probe;
@@ -61,6 +61,19 @@ pub fn sys_exit(_: RawTracePointContext) -> i32 {
     forgo_private_stack(setting!(never));
     sites::syscall_exit();
     0
+}
+
+/// The same two by way of perf, which keeps preemption off. A result of zero would withhold the event from its other users.
+#[tracepoint]
+pub fn traced_enter(context: TracePointContext) -> u32 {
+    sites::syscall_entry(word(&context, 1));
+    1
+}
+
+#[tracepoint]
+pub fn traced_exit(_: TracePointContext) -> u32 {
+    sites::syscall_exit();
+    1
 }
 
 #[raw_tracepoint]

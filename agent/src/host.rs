@@ -1,6 +1,7 @@
 //! What this host is, and what it lets the agent do.
 
 use std::io;
+use std::path::Path;
 
 use anyhow::{Result, bail};
 use procfs::KernelVersion;
@@ -28,6 +29,21 @@ pub fn check_kernel() -> Result<()> {
 
 pub fn has_uprobe_multi() -> bool {
     kernel_is_at_least(UPROBE_MULTI)
+}
+
+/// From Linux 7.0 a raw tracepoint's program can be preempted, and until it resumes it is not run on that CPU.
+pub fn skips_raw_tracepoints() -> bool {
+    let is_off = |option: &String| option == "preempt=none" || option == "preempt=voluntary";
+    kernel_is_at_least(KernelVersion::new(7, 0, 0))
+        && !procfs::cmdline().is_ok_and(|options| options.iter().any(is_off))
+}
+
+/// Where tracefs is mounted, if it is and may be read.
+pub fn tracefs() -> Option<&'static Path> {
+    ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"]
+        .map(Path::new)
+        .into_iter()
+        .find(|it| it.join("events").exists())
 }
 
 pub fn online_cpus() -> io::Result<Vec<u32>> {

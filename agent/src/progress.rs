@@ -4,12 +4,12 @@ use ptagent_analysis::{count, duration, printable};
 use ptagent_trigger::Trigger;
 use serde_json::json;
 
-use crate::console;
 use crate::probes::plan;
 use crate::recorder::Recorder;
 use crate::session::Session;
 use crate::tally::Tally;
 use crate::worker::Output;
+use crate::{console, host};
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -83,11 +83,15 @@ impl OverheadLimit {
 }
 
 /// Warns of what a run could not see.
-pub fn warn_of_blind_spots(session: &Session, Tally { late, .. }: &Tally) {
+pub fn warn_of_blind_spots(session: &Session, Tally { late, skipped, .. }: &Tally) {
     for (_, trigger) in
         (0..).zip(&*session.triggers).filter(|&(index, _)| session.probes.rules.of(index).next().is_none())
     {
         log::warn!("{} was never found in a target; `ptagent list` shows the sites", printable(&trigger.site_name()));
+    }
+    if *skipped > 0 {
+        let remedy = if host::tracefs().is_none() { "; mount tracefs, through which it skips far fewer" } else { "" };
+        log::warn!("the kernel skipped {}, of any process, which may hide hits{remedy}", count(*skipped, "event"));
     }
     if late.times > 0 {
         log::warn!(
@@ -109,7 +113,8 @@ pub fn summary(tally: &Tally, output: Output, json: bool) {
         return console::print_json(&json!({
             "event": "summary", "calls": calls, "hits": tally.hits(), "snapshots": output.snapshots,
             "suppressed": tally.suppressed, "untimed": untimed, "lost": lost, "unreadable": unreadable,
-            "late_attaches": tally.late.times, "timing": if lazy { "lazy" } else { "exact" },
+            "late_attaches": tally.late.times, "skipped": tally.skipped,
+            "timing": if lazy { "lazy" } else { "exact" },
             "slowest_ns": tally.slowest(), "probe_cost_ns": tally.probe_cost, "elapsed_ns": tally.elapsed,
         }));
     }

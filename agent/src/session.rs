@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
 use perf_event::Builder;
@@ -53,6 +53,8 @@ pub struct Session {
     pub armed_at: u64,
     needs: Needs,
     waits: bool,
+    /// Those that have been online since the session was opened.
+    cpus: Vec<u32>,
     /// The processes that have loaded code since the last sweep, and so may have dropped some.
     loaded_code: FxHashSet<u32>,
     /// The processes that have a file for which no rules could be made.
@@ -109,6 +111,7 @@ impl Session {
             cost: Arc::default(),
             late: Late::default(),
             waits: args.wait,
+            cpus: host::online_cpus()?,
             loaded_code: FxHashSet::default(),
             unprepared: FxHashSet::default(),
             probed_files: FxHashSet::default(),
@@ -274,8 +277,18 @@ impl Session {
                 &self.targets.processes,
             );
             self.tidy()?;
+            self.check_cpus()?;
         }
         Ok(())
+    }
+
+    /// Events are opened for each CPU, and a CPU that goes offline loses them for good.
+    fn check_cpus(&mut self) -> Result<()> {
+        let before = std::mem::replace(&mut self.cpus, host::online_cpus()?);
+        match self.cpus.iter().find(|cpu| !before.contains(cpu)) {
+            Some(cpu) => bail!("CPU {cpu} has come online, and what runs there would be missed; start ptagent again"),
+            None => Ok(()),
+        }
     }
 
     /// Whether there are targets, or there may be later.

@@ -33,6 +33,8 @@ pub struct Tally {
     /// Hits that passed, and never reached the agent.
     pub dropped: u64,
     pub late: Late,
+    /// Events, of any process, for which the kernel did not run our programs.
+    pub skipped: u64,
     /// Nanoseconds that uprobes have cost the targets. There is none if there are none.
     pub probe_cost: Option<u64>,
     pub elapsed: u64,
@@ -98,6 +100,7 @@ impl Ledger {
             seen.is_partial |= !session.tuner.timed_every_call(index);
             (seen.is_lazy, seen.is_armed) = (session.tuner.is_lazy(index), true);
         }
+        tally.skipped += session.kernel.skipped();
         tally.passed += control.passed.load(Relaxed);
         tally.dropped += control.lost.load(Relaxed);
         tally.suppressed += now.suppressed - start.map_or(0, |start| start.suppressed);

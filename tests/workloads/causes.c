@@ -127,5 +127,20 @@ NOINLINE static void steps(void) {
 }
 static void takes_steps(void) { measure(steps); }
 
+NOINLINE static void pass(void) { sink += getppid(); }
+
+static void *hurry(void *unused) {
+    for (int turn = 0; turn < 5000; turn++) pass();
+    return unused;
+}
+
+/* More threads than CPUs, which preempt each other in the middle of probes. */
+static void crowds(void) {
+    pthread_t threads[6];
+    for (int index = 0; index < 6; index++) CHECK(!pthread_create(&threads[index], NULL, hurry, NULL));
+    for (int index = 0; index < 6; index++) pthread_join(threads[index], NULL);
+}
+
 SCENARIOS(SCENARIO(computes), SCENARIO(computes_after_others), SCENARIO(sleeps), SCENARIO(contends), SCENARIO(reads),
-          SCENARIO(syncs), SCENARIO(faults), SCENARIO(computes_briefly), SCENARIO(spins), SCENARIO(takes_steps))
+          SCENARIO(syncs), SCENARIO(faults), SCENARIO(computes_briefly), SCENARIO(spins), SCENARIO(takes_steps),
+          SCENARIO(crowds))

@@ -156,6 +156,11 @@ impl Kernel {
         &self.stats[trigger * SHARDS as usize..][..SHARDS as usize]
     }
 
+    /// Events, of any process, for which the kernel did not run our programs.
+    pub fn skipped(&self) -> u64 {
+        programs::skipped(&self.ebpf)
+    }
+
     pub fn count_untimed(&self, trigger: usize) {
         self.shards(trigger)[0].untimed.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     }

@@ -1,10 +1,13 @@
 //! Loads the programs that a run needs, side by side, since the verifier takes most of the time to arm.
 
+use std::os::fd::{AsFd, AsRawFd};
+
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
 use aya::programs::{PerfEvent, Program, ProgramFd, RawTracePoint, RawTracePointRunOptions, TestRun};
 
 use super::Needs;
+use crate::host;
 
 const COMMAND: &str = "run_command";
 pub const SAMPLE: &str = "sample";
@@ -14,29 +17,36 @@ pub fn refused(name: &str) -> String {
     format!("the kernel refused the eBPF program {name}; `ptagent doctor` says what this host lacks")
 }
 
-/// Each program is named after its tracepoint. An exit comes before its entry, so that no call is left open.
-fn tracepoints(needs: Needs) -> impl Iterator<Item = &'static str> {
-    let all = [
+/// A program, and its tracepoint. A raw one is named after that.
+type Hook = (&'static str, &'static str);
+
+/// An exit comes before its entry, so that no call is left open.
+fn tracepoints(needs: Needs) -> Vec<Hook> {
+    let is_traced = needs.syscalls && host::skips_raw_tracepoints() && host::tracefs().is_some();
+    let raw = [
         ("sched_process_fork", true),
         ("sched_process_exit", needs.recording),
         ("sched_switch", needs.recording),
         ("sched_waking", needs.recording),
-        ("sys_exit", needs.syscalls),
-        ("sys_enter", needs.syscalls),
+        ("sys_exit", needs.syscalls && !is_traced),
+        ("sys_enter", needs.syscalls && !is_traced),
         ("signal_generate", needs.signals),
     ];
-    all.into_iter().filter_map(|(name, needed)| needed.then_some(name))
+    let traced = [("traced_exit", "sys_exit"), ("traced_enter", "sys_enter")].into_iter().filter(|_| is_traced);
+    raw.into_iter().filter_map(|(name, needed)| needed.then_some((name, name))).chain(traced).collect()
 }
 
 pub fn load(ebpf: &mut Ebpf, needs: Needs) -> Result<()> {
+    let tracepoints = tracepoints(needs);
     let is_needed = |name: &str| match name {
         COMMAND => true,
         SAMPLE => needs.recording,
         LAZY_EXIT => needs.uprobes && needs.timed,
-        _ => tracepoints(needs).any(|needed| needed == name),
+        _ => tracepoints.iter().any(|&(needed, _)| needed == name),
     };
     let load = |name: &str, program: &mut Program| match program {
         Program::RawTracePoint(program) => program.load().with_context(|| refused(name)),
+        Program::TracePoint(program) => program.load().with_context(|| refused(name)),
         Program::PerfEvent(program) => program.load().with_context(|| refused(name)),
         _ => bail!(refused(name)),
     };
@@ -48,11 +58,24 @@ pub fn load(ebpf: &mut Ebpf, needs: Needs) -> Result<()> {
 }
 
 pub fn attach_tracepoints(ebpf: &mut Ebpf, needs: Needs) -> Result<()> {
-    for name in tracepoints(needs) {
-        let program: &mut RawTracePoint = ebpf.program_mut(name).with_context(|| refused(name))?.try_into()?;
-        program.attach(name).with_context(|| format!("cannot attach to tracepoint {name}"))?;
+    for (name, tracepoint) in tracepoints(needs) {
+        let attached = match ebpf.program_mut(name) {
+            Some(Program::RawTracePoint(program)) => program.attach(tracepoint).map(drop),
+            Some(Program::TracePoint(program)) => program.attach("raw_syscalls", tracepoint).map(drop),
+            _ => bail!(refused(name)),
+        };
+        attached.with_context(|| format!("cannot attach to tracepoint {tracepoint}"))?;
     }
     Ok(())
+}
+
+/// How many events the kernel has not run a tracepoint's program for, because one was already under way on that CPU.
+pub fn skipped(ebpf: &Ebpf) -> u64 {
+    let misses = |program: &Program| {
+        let about = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.fd().ok()?.as_fd().as_raw_fd()));
+        about.ok()?.lines().find_map(|line| line.strip_prefix("recursion_misses:"))?.trim().parse::<u64>().ok()
+    };
+    ebpf.programs().filter(|(_, it)| !matches!(it, Program::PerfEvent(_))).filter_map(|(_, it)| misses(it)).sum()
 }
 
 /// There is none if it was not needed.

@@ -121,6 +121,7 @@ impl Collector for Figures {
             ("lost", "Hits whose snapshot could not be saved.", tally.dropped + output.unsaved),
             ("unexplained", "Snapshots saved with no explanation.", output.unexplained),
             ("late_attaches", "Processes or libraries that ran before they were probed.", tally.late.times),
+            ("skipped", "Events of any process that the kernel did not show to ptagent.", tally.skipped),
             ("evicted", "Snapshots deleted to stay within --max-disk.", self.evicted),
             ("reloads", "Reloads that replaced the triggers.", self.reloads),
             ("refused_reloads", "Reloads that were refused.", self.refused_reloads),

@@ -115,8 +115,9 @@ fn programs_that_can_be_preempted_share_no_stack() {
     let described = String::from_iter(descriptors.filter_map(|entry| std::fs::read_to_string(entry.ok()?.path()).ok()));
     let ids = described.lines().filter_map(|line| line.strip_prefix("prog_id:\t"));
     let programs = Running::start(Command::new(workload("bpf-stacks")).args(ids)).finish().expect_status(0);
+    assert!(!programs.figures("probe").is_empty(), "{programs:#?}");
     for name in ["probe", "run_command", "sys_enter", "sys_exit"] {
-        assert_eq!(programs.figures(name).iter().max(), Some(&0), "{name} in {programs:#?}");
+        assert!(!programs.figures(name).contains(&1), "{name} in {programs:#?}");
     }
     // This one runs with preemption off, and shows that a stack of its own would be noticed.
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();

@@ -16,6 +16,7 @@ pub const EVERY_KERNEL: &[Test] = tests![
 pub const TESTS: &[Test] = tests![
     a_slow_redis_command,
     planted_causes_are_named,
+    a_kernel_that_preempts_probes_hides_no_call,
     the_trace_ends_at_the_hit_however_late_the_agent,
     a_call_ten_times_the_ring_is_recorded_from_its_start,
     full_keeps_the_whole_run,
@@ -45,6 +46,18 @@ fn file(ptagent: &Ptagent, snapshot: &Value) -> std::path::PathBuf {
 fn the_self_test_passes() {
     let printed = Ptagent::with("auto").run(&["doctor", "--self-test"]).expect_status(0).text();
     assert!(printed.contains("Intel PT decoded all 2219 known calls"), "{printed}");
+}
+
+/// The newest kernel is the one that does, and this is the suite that runs on it.
+fn a_kernel_that_preempts_probes_hides_no_call() {
+    let without_tracefs = ["unshare", "--mount", "sh", "-c", "mount -t tmpfs none /sys/kernel/tracing && exec \"$@\"", "-"];
+    for wrapper in [&[][..], &without_tracefs] {
+        let options = ["-t", "pass:latency>1h", "-t", "syscall:getppid:cpu==999", "--timing=exact"];
+        let recording = Ptagent::software().under(wrapper).record(&options, &[&workload("causes"), "crowds"]);
+        let (calls, skipped) = (recording.count("calls"), recording.count("skipped"));
+        assert!(calls <= 60_000 && calls + skipped >= 60_000, "{recording:#?}");
+        assert_eq!(recording.output.errors.contains("the kernel skipped"), skipped > 0, "{recording:#?}");
+    }
 }
 
 fn planted_causes_are_named() {

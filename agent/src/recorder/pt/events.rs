@@ -18,6 +18,7 @@ use ptagent_common::control::HALT_MESSAGE;
 use ptagent_snapshot::Pt;
 
 use super::{PtOptions, config, filter};
+use crate::host;
 use crate::sys::perf::{AuxRing, set_filter};
 use crate::target::process::thread_ids;
 
@@ -48,10 +49,7 @@ fn explain(error: io::Error) -> anyhow::Error {
 }
 
 fn halting_tracepoint() -> Option<u64> {
-    let id = |tracefs| {
-        std::fs::read_to_string(format!("{tracefs}/events/bpf_trace/bpf_trace_printk/id")).ok()?.trim().parse().ok()
-    };
-    ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"].into_iter().find_map(id)
+    std::fs::read_to_string(host::tracefs()?.join("events/bpf_trace/bpf_trace_printk/id")).ok()?.trim().parse().ok()
 }
 
 impl Events {

@@ -9,7 +9,7 @@ pub mod filter;
 use std::collections::BTreeSet;
 use std::io;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytes::Bytes;
 use perf_event::Counter;
 use ptagent_common::control::Hit;
@@ -21,12 +21,16 @@ use self::drain::{Drain, Source};
 use self::events::{Event, Events};
 use self::filter::Filter;
 use crate::sys::perf::AuxRing;
+use crate::target::process::thread_ids;
 use crate::{host, sys};
 
 /// Only so many earlier pauses can still be in a ring.
 const PAUSES_KEPT: usize = 1024;
 /// The most trace that is kept beyond the rings: for an overdue call, and for a whole run.
 const DRAINED_BYTES: [usize; 2] = [256 << 20, 2 << 30];
+
+/// Every thread has an event on every CPU, and a freeze stops them one by one.
+const MAX_EVENTS: usize = 32_768;
 
 pub struct PtOptions {
     /// For each CPU; a power of two.
@@ -87,7 +91,13 @@ pub struct PtCopy {
 impl PtRecorder {
     pub fn start(options: PtOptions, pids: &[u32]) -> Result<Self> {
         let (cpus, ring_bytes, full) = (host::online_cpus()?, options.ring_bytes, options.full);
+        let threads: usize = pids.iter().map(|&pid| thread_ids(pid).map_or(0, |threads| threads.len())).sum();
         let (mut source, mut rings, mut halter) = (Events::new(options)?, Vec::new(), None);
+        ensure!(
+            threads * cpus.len() <= MAX_EVENTS,
+            "{threads} threads on {} CPUs would take over {MAX_EVENTS} Intel PT events; choose a smaller target",
+            cpus.len()
+        );
         for &cpu in &cpus {
             // An event on ourselves, which is never enabled, owns the ring, so that no target's exit can take it away.
             let mut owner = source.owner(cpu)?;
