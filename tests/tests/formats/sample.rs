@@ -10,9 +10,9 @@ use serde_json::Value;
 
 /// The two functions that the slow call of workloads/formats/names.c calls, in order.
 pub const MARKUP: &str = "<script>alert(\"run\")</script> & 'more';";
-pub const ESCAPES: &str = "a;b\\\u{1b}[2J\u{7}\nc 7";
+pub const ESCAPES: &str = "a;b\\\u{1b}[2J\u{7}\rc 7";
 /// The second, where an export has no way of its own to quote a control character.
-pub const ESCAPES_SHOWN: &str = r"a;b\\u{1b}[2J\u{7}\nc 7";
+pub const ESCAPES_SHOWN: &str = r"a;b\\u{1b}[2J\u{7}\rc 7";
 /// The thread that wakes it, and the file that it is in.
 pub const THREAD: &str = "<b>\"t\";\u{1b}[31m";
 pub const FILE: &str = "<i>'file'.c";
