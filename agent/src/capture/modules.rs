@@ -48,8 +48,8 @@ pub struct Modules {
 impl Capture {
     /// Lets the work for a snapshot that does not depend on the hit begin. It is cheap enough to call at every tick.
     #[expect(dead_code, reason = "the recording loop does not call it yet")]
-    pub fn prepare(directory: &Path, processes: &Processes) {
-        ahead::offer(directory, processes);
+    pub fn prepare(directory: &Path, max_disk: u64, processes: &Processes) {
+        ahead::offer(directory, max_disk, processes);
     }
 }
 
