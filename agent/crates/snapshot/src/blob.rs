@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Metadata};
-use std::io::{self, Write};
+use std::io::{self, BufReader, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -42,8 +42,18 @@ impl BlobId {
         VOUCHED.lock().expect("no holder panics").insert(self, Stamp::of(file));
     }
 
-    pub fn is_vouched_for(self, file: &Metadata) -> bool {
-        VOUCHED.lock().expect("no holder panics").get(&self) == Some(&Stamp::of(file))
+    /// Whether a file that has just been opened holds this blob. It is read, as a mapping would stay resident.
+    pub fn matches(self, file: &File) -> io::Result<bool> {
+        let metadata = file.metadata()?;
+        if VOUCHED.lock().expect("no holder panics").get(&self) == Some(&Stamp::of(&metadata)) {
+            return Ok(true);
+        }
+        let read = |out: &mut dyn Write| io::copy(&mut BufReader::with_capacity(1 << 17, file), out).map(drop);
+        let matches = metadata.is_file() && Self::of_written(io::sink(), read)? == self;
+        if matches {
+            self.vouch_for(&metadata);
+        }
+        Ok(matches)
     }
 }
 
@@ -169,8 +179,8 @@ impl Blobs {
 
     fn open_shared(&self, id: BlobId) -> Result<(PathBuf, Bytes), Error> {
         let path = self.shared.as_ref().ok_or(Error::Missing(id))?.join(id.to_string());
-        match File::open(&path).and_then(|file| Ok((file.metadata()?, map_file(&file)?))) {
-            Ok((file, bytes)) if id.is_vouched_for(&file) || BlobId::of(&bytes) == id => Ok((path, bytes)),
+        match File::open(&path).and_then(|file| Ok((id.matches(&file)?, map_file(&file)?))) {
+            Ok((true, bytes)) => Ok((path, bytes)),
             Ok(_) => Err(Error::Damaged { path, cause: "its checksum is wrong".into() }),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(Error::Missing(id)),
             Err(cause) => Err(Error::Read { path, cause }),

@@ -6,10 +6,10 @@ use crate::compile::Type;
 use crate::diagnostic::printable;
 use crate::elf::{Image, SymbolKind};
 use crate::glob::Glob;
-use crate::kernel;
 use crate::names::Query;
 use crate::parse::parse;
 use crate::syntax::{EventKind, Site};
+use crate::{MAX_TRIGGER_BYTES, kernel};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listed {
@@ -24,7 +24,8 @@ impl Image {
     /// The functions and then the USDT probes that `glob` matches, each sorted.
     pub fn list(&self, glob: Option<&str>) -> Vec<Listed> {
         let glob = glob.unwrap_or("*");
-        let mut listed = [self.list_functions(glob), self.list_usdt(glob)].concat();
+        let mut listed = self.list_functions(glob);
+        listed.extend(self.list_usdt(glob));
         listed.retain(|each| printable(&each.trigger) == each.trigger);
         listed
     }
@@ -44,6 +45,9 @@ impl Image {
                 copies => format!("{} copies", copies.len()),
             };
             let raw = symbols[0].text();
+            if name == raw && is_identifier(&name) {
+                return Some(Listed { trigger: name, kind: EventKind::Function, detail });
+            }
             let spellings = [name.clone(), quote(&name), self.name(symbols[0].address, &raw).stem.to_owned()];
             let trigger = spellings.into_iter().find(|text| names_one_function(text, &name, &raw))?;
             Some(Listed { trigger, kind: EventKind::Function, detail })
@@ -89,6 +93,13 @@ fn signature(kinds: impl IntoIterator<Item = Type>) -> String {
         Type::Unknown | Type::Other => "?".to_owned(),
     };
     format!("({})", kinds.into_iter().map(name).collect::<Vec<_>>().join(", "))
+}
+
+/// Such a name is always read as itself, so a program's many thousands need not be parsed to find that out.
+fn is_identifier(name: &str) -> bool {
+    name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.len() <= MAX_TRIGGER_BYTES
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
 fn quote(name: &str) -> String {

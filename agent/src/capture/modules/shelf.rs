@@ -2,7 +2,7 @@
 //! agent unless a snapshot comes to need it.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, BufReader, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -91,14 +91,7 @@ impl<'a> Shelf<'a> {
 
     /// Whether the blob is there, and intact.
     fn holds(&self, id: BlobId) -> bool {
-        let check = || {
-            let file = File::open(self.shared.join(id.to_string()))?;
-            let metadata = file.metadata()?;
-            let read = |out: &mut dyn Write| io::copy(&mut BufReader::with_capacity(1 << 18, &file), out).map(drop);
-            let is_intact = id.is_vouched_for(&metadata) || BlobId::of_written(io::sink(), read)? == id;
-            io::Result::Ok(is_intact.then(|| id.vouch_for(&metadata)).is_some())
-        };
-        check().unwrap_or(false)
+        File::open(self.shared.join(id.to_string())).and_then(|file| id.matches(&file)).unwrap_or(false)
     }
 
     fn publish(&mut self, id: BlobId, draft: &File) -> io::Result<()> {

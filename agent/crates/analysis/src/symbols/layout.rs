@@ -35,6 +35,7 @@ pub struct Layout {
     imports: FxHashMap<u64, String>,
     eh_frame: Option<Section>,
     eh_frame_hdr: Option<Section>,
+    entry: u64,
 }
 
 impl Layout {
@@ -52,6 +53,7 @@ impl Layout {
             imports: imports(&elf).unwrap_or_default(),
             eh_frame: section(".eh_frame"),
             eh_frame_hdr: section(".eh_frame_hdr"),
+            entry: elf.entry(),
         })
     }
 
@@ -95,6 +97,13 @@ impl Layout {
         Some((entry.initial_address()..entry.end_address(), entry.is_signal_trampoline()))
     }
 
+    /// Whether an address is in the few instructions of assembly with which the C library starts a program.
+    pub fn is_start_up(&self, address: u64) -> bool {
+        const MAX_BYTES: u64 = 48;
+        self.function(address)
+            .is_some_and(|(it, _)| it.start == self.entry && it.end.wrapping_sub(it.start) <= MAX_BYTES)
+    }
+
     /// Where the function at an address leads, if all that it does is to jump. `file` is the whole file.
     pub fn jump_target(&self, file: &[u8], address: u64) -> Option<u64> {
         let offset = self.segments.iter().find_map(|(offsets, start)| {
@@ -104,6 +113,10 @@ impl Layout {
         let first = code.find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)?;
         first.is_jmp_short_or_near().then(|| first.near_branch_target())
     }
+}
+
+pub fn has_dwarf(file: &[u8]) -> bool {
+    Elf::parse(file).is_ok_and(|elf| elf.has_debug_symbols())
 }
 
 /// Whether a compressed section claims a size that cannot be meant. blazesym would try to allocate it, and so abort.

@@ -248,7 +248,10 @@ impl<'a> Symbols<'a> {
     }
 
     fn symbolize(&self, module: usize, address: u64, debug_syms: bool) -> Option<Sym<'_>> {
-        self.tables.image(module).files.iter().find_map(|path| {
+        let Image { files, layout, .. } = self.tables.image(module);
+        // Where DWARF says nothing, blazesym sorts the whole symbol table, only to find a name that is known already.
+        let mut files = files.iter().filter(|(_, has_dwarf)| !debug_syms || *has_dwarf && !layout.is_start_up(address));
+        files.find_map(|(path, _)| {
             let (source, input) = if self.module(module).kind == ModuleKind::Kernel {
                 let (kallsyms, vmlinux) = (MaybeDefault::Some(path.clone()), MaybeDefault::None);
                 let kernel =

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::go_table::GoTable;
 use super::index::Index;
-use super::layout::{Layout, has_absurd_section};
+use super::layout::{Layout, has_absurd_section, has_dwarf};
 use super::{Frame, FrameId, Function};
 use crate::space::{PERF_PRODUCER, Place};
 use crate::text::printable;
@@ -24,8 +24,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Image {
     pub contents: Bytes,
     pub layout: Layout,
-    /// The files that may hold its symbols, best first.
-    pub files: Vec<PathBuf>,
+    /// The files that may hold its symbols, best first, each with whether it has DWARF.
+    pub files: Vec<(PathBuf, bool)>,
     pub index: Index,
     pub go: Option<GoTable>,
     /// What `go` needs to name inlined calls.
@@ -100,11 +100,12 @@ impl<'a> Tables<'a> {
         })?;
         let layout = Layout::parse(&contents).map_err(|cause| self.warn(index, "names", cause)).unwrap_or_default();
         let path = |id: BlobId| {
-            if has_absurd_section(&blobs.bytes(id).ok()?) {
+            let bytes = blobs.bytes(id).ok()?;
+            if has_absurd_section(&bytes) {
                 self.warn(index, "source lines", "a compressed section is damaged, or expands to over 8 GiB");
                 return None;
             }
-            blobs.path(id).map_err(|cause| self.warn(index, LOST, cause)).ok()
+            Some((blobs.path(id).map_err(|cause| self.warn(index, LOST, cause)).ok()?, has_dwarf(&bytes)))
         };
         let files = [debug.as_ref().and(module.debug), module.contents.filter(|_| module.kind == ModuleKind::Elf)];
         Ok(Image {
