@@ -20,6 +20,7 @@ pub struct Event {
     pub start: u64,
     /// How many page faults the thread on which it began had had by then.
     pub start_faults: u64,
+    pub goroutine: u64,
     pub start_tid: u32,
     /// The system call or signal.
     pub number: u32,
@@ -36,6 +37,7 @@ impl Event {
             time: kernel::now(),
             start: 0,
             start_faults: 0,
+            goroutine: 0,
             start_tid: 0,
             number,
             rule,
@@ -222,7 +224,7 @@ pub fn judge_stuck(key: &CallKey, start: u64, rule_index: u16) -> Option<()> {
     let call = maps::find_call(key).filter(|call| call.start == start)?;
     let mut event = Event::new(Subject { task: Task(0), pid: key.pid, tid: call.tid }, rule_index, 0);
     (event.start, event.start_tid, event.running) = (start, call.tid, true);
-    event.number = call.return_address as u32;
+    (event.number, event.goroutine) = (call.return_address as u32, key.goroutine());
     // A copy, since the call may end on another CPU meanwhile.
     let mut observed = call.observed;
     values::time(rule, event.time.saturating_sub(start), true, &mut observed);

@@ -65,7 +65,7 @@ fn take_stack(record: &mut Stack, thread: Thread, time: u64, kind: u16) {
     (header.time, header.pid, header.tid, header.kind) = (time, thread.pid, thread.tid, kind);
     (header.ip, header.bp) = (register::<{ reg::RIP }>(), register::<{ reg::RBP }>());
     (header.sp, header.syscall) = (register::<{ reg::RSP }>(), register::<{ reg::ORIG_RAX }>() as i64);
-    header.faults = task::faults();
+    (header.faults, header.goroutine) = (task::faults(), register::<{ reg::R14 }>());
     let base = header.sp & !(PAGE_BYTES as u64 - 1);
     let [first, second] = Task::current().stack_tops().map(|top| top.wrapping_sub(base) / PAGE_BYTES as u64 + 1);
     header.pages = first.min(second).min(STACK_PAGES as u64) as u32;

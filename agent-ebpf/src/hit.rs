@@ -55,6 +55,7 @@ pub fn fire(event: &Event, observed: &Observed) {
     (hit.pid, hit.tid, hit.start_tid) = (subject.pid, subject.tid, event.start_tid);
     let on_one_thread = is_current && event.start != 0 && event.start_tid == subject.tid;
     hit.faults = if on_one_thread { task::faults() - event.start_faults } else { UNKNOWN_FAULTS };
+    hit.goroutine = event.goroutine;
     (hit.rule, hit.running) = (event.rule, event.running.into());
     hit.halted = (setting!(halt_on_hit) != 0 && is_current && control.halts.get() != 0).into();
     if hit.halted != 0 {

@@ -30,13 +30,14 @@ fn count_call(rule: &Rule) {
 
 /// The key of the call whose return address is at `slot`.
 #[inline(always)]
-fn frame_key<const MAY_SLEEP: bool>(rule: &Rule, event: &Event, slot: u64) -> Option<CallKey> {
+fn frame_key<const MAY_SLEEP: bool>(rule: &Rule, event: &mut Event, slot: u64) -> Option<CallKey> {
     let key = CallKey { place: slot, depth: 0, pid: event.subject.pid, rule: event.rule, kind: paired::BY_SLOT };
     if !rule.has(flag::GO) {
         return Some(key);
     }
     // A goroutine's record starts with the bounds of its stack.
     let goroutine = register::<{ reg::R14 }>();
+    event.goroutine = goroutine;
     let depth = read_user::<MAY_SLEEP>(goroutine + 8, 8)?.wrapping_sub(slot);
     Some(CallKey { place: goroutine, depth, kind: paired::BY_GOROUTINE, ..key })
 }
@@ -136,7 +137,7 @@ pub fn uprobe(probe: Probe, sp: u64, flags: u64) -> Option<()> {
     let in_caller = probe.has(role::RETURN_SITE | role::CALL_SITE);
     let depth = if in_caller { -8 } else { i64::from(probe.depth) };
     let slot = sp.wrapping_add_signed(depth);
-    let key = frame_key::<true>(rule, &event, slot)?;
+    let key = frame_key::<true>(rule, &mut event, slot)?;
 
     let (stats, is_entry) = (maps::stats(rule)?, probe.has(role::ENTRY) && !take_repeat(rule, &key));
     let kind = usize::from(probe.has(role::STEPPED));
@@ -172,7 +173,7 @@ pub fn breakpoint(rule_index: u16) -> Option<()> {
     let mut event = Event::new(current()?, rule_index, 0);
     maps::stats(rule)?.traps[1].add(1);
     let slot = register::<{ reg::RSP }>();
-    let call = maps::find_call(&frame_key::<false>(rule, &event, slot)?).filter(|call| call.start != 0)?;
+    let call = maps::find_call(&frame_key::<false>(rule, &mut event, slot)?).filter(|call| call.start != 0)?;
     if read_user::<false>(slot, 8)? != call.return_address {
         return None;
     }

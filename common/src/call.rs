@@ -32,6 +32,14 @@ pub struct CallKey {
     pub kind: u16,
 }
 
+impl CallKey {
+    /// Zero unless the call is a goroutine's.
+    #[inline(always)]
+    pub fn goroutine(&self) -> u64 {
+        if self.kind == paired::BY_GOROUTINE { self.place } else { 0 }
+    }
+}
+
 /// What has been read for a rule's terms.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

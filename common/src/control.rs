@@ -140,6 +140,8 @@ pub struct Hit {
     pub start: u64,
     /// The page faults in the call, or [`UNKNOWN_FAULTS`].
     pub faults: u64,
+    /// Zero unless the call is a goroutine's.
+    pub goroutine: u64,
     pub pid: u32,
     pub tid: u32,
     pub start_tid: u32,

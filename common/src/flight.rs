@@ -81,6 +81,9 @@ pub mod stack {
     pub const HIT: u16 = 4;
     /// That of a thread as it woke another.
     pub const WAKER: u16 = 5;
+    /// The watchdog's looks at a goroutine: it was on no thread, and it was on one.
+    pub const PARKED: u16 = 6;
+    pub const SCHEDULED: u16 = 7;
     /// Bits that are added to [`SAMPLE`]: it interrupted kernel code, and it is one of a burst.
     pub const IN_KERNEL: u16 = 1 << 8;
     pub const BURST: u16 = 1 << 9;
@@ -94,6 +97,8 @@ pub struct StackHeader {
     pub ip: u64,
     pub sp: u64,
     pub bp: u64,
+    /// R14, in which Go keeps the running goroutine.
+    pub goroutine: u64,
     /// Negative outside a system call.
     pub syscall: i64,
     /// How many page faults the thread has ever had.

@@ -48,12 +48,42 @@ func workTogether(goroutines int) {
 	group.Wait()
 }
 
+//go:noinline
+func crunch(wait time.Duration) (turns int) {
+	for began := time.Now(); time.Since(began) < wait; {
+		for turn := 0; turn < 10000; turn++ {
+			turns += turn ^ turns
+		}
+	}
+	return turns
+}
+
+//go:noinline
+func awaitReply(replies chan int) int { return <-replies }
+
+// roam computes and then waits, and its thread has other work meanwhile.
+//
+//go:noinline
+func roam(computing, waiting time.Duration) int {
+	replies := make(chan int)
+	time.Sleep(time.Millisecond)
+	turns := crunch(computing)
+	go func() { replies <- bystander(waiting) }()
+	return turns + awaitReply(replies)
+}
+
+//go:noinline
+func bystander(wait time.Duration) int { return crunch(wait) + 1 }
+
 func main() {
 	switch os.Args[1] {
 	case "goroutines":
 		workTogether(100)
 	case "few":
 		workTogether(4)
+	case "roams":
+		roam(300*time.Millisecond, 100*time.Millisecond)
+		roam(100*time.Millisecond, 300*time.Millisecond)
 	case "serves":
 		server := &Server{}
 		began := time.Now()

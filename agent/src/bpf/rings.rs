@@ -1,7 +1,9 @@
 //! Freezes and copies the overwrite rings.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use anyhow::Result;
@@ -12,8 +14,10 @@ use crate::sys::shared::Region;
 
 /// How far back in the ring a running thread's latest stack is looked for.
 const RECENT_STACKS: u64 = 64;
+const MAX_LOOKS: usize = 1024;
 
 /// A stack as the kernel took it. These bytes are the target's secrets: they are unwound in memory and never saved.
+#[derive(Clone)]
 pub struct RawStack {
     pub header: StackHeader,
     pub pages: Vec<u8>,
@@ -77,6 +81,8 @@ pub struct Rings {
     sched: Ring,
     stacks: Ring,
     parked: Ring,
+    /// The watchdog's, at goroutines. Oldest first.
+    looks: Mutex<VecDeque<RawStack>>,
 }
 
 fn read_stack(region: &Region, offset: usize) -> RawStack {
@@ -91,6 +97,7 @@ impl Rings {
             sched: Ring::map::<Sched>(fd("SCHED")?, settings.sched_records)?,
             stacks: Ring::map::<Stack>(fd("STACKS")?, settings.stack_records)?,
             parked: Ring::map::<Stack>(fd("PARKED")?, PARKING_SLOTS)?,
+            looks: Mutex::default(),
         })
     }
 
@@ -113,6 +120,19 @@ impl Rings {
         let mut copied = self.stacks.copy(&control.stacks, 0..u64::MAX, read_stack, |stack| stack.header.time);
         copied.records.extend(parked);
         copied
+    }
+
+    pub fn keep_look(&self, look: RawStack) {
+        let mut looks = self.looks.lock().expect("no holder panics");
+        if looks.len() == MAX_LOOKS {
+            looks.pop_front();
+        }
+        looks.push_back(look);
+    }
+
+    pub fn looks_at(&self, goroutine: u64) -> Vec<RawStack> {
+        let looks = self.looks.lock().expect("no holder panics");
+        looks.iter().filter(|look| look.header.goroutine == goroutine).cloned().collect()
     }
 
     fn parked(&self, slot: u64) -> Option<RawStack> {

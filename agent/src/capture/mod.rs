@@ -28,7 +28,14 @@ pub struct Capture {
     pub probes: FxHashMap<FileId, Vec<u64>>,
 }
 
-fn unwind(raw: Vec<RawStack>, end: u64, processes: &Processes, vdso: Option<&Contents>) -> Vec<(u32, snapshot::Stack)> {
+/// `goroutine` is that of the call that fired, or zero.
+fn unwind(
+    raw: Vec<RawStack>,
+    end: u64,
+    goroutine: u64,
+    processes: &Processes,
+    vdso: Option<&Contents>,
+) -> Vec<(u32, snapshot::Stack)> {
     let mut unwinder = Unwinder::new(vdso);
     let unwind = |raw: RawStack| {
         let header = raw.header;
@@ -37,6 +44,8 @@ fn unwind(raw: Vec<RawStack>, end: u64, processes: &Processes, vdso: Option<&Con
             stack::WAIT => StackKind::Wait,
             stack::HIT => StackKind::Hit,
             stack::WAKER => StackKind::Waker,
+            stack::PARKED => StackKind::Parked,
+            stack::SCHEDULED => StackKind::Scheduled,
             _ => StackKind::Sample,
         };
         let in_kernel = header.kind & stack::IN_KERNEL != 0;
@@ -48,7 +57,8 @@ fn unwind(raw: Vec<RawStack>, end: u64, processes: &Processes, vdso: Option<&Con
             truncated,
             in_kernel,
             syscall: header.syscall.try_into().ok().filter(|_| in_kernel),
-            faults: Some(header.faults),
+            faults: (!matches!(kind, StackKind::Parked | StackKind::Scheduled)).then_some(header.faults),
+            of_goroutine: goroutine != 0 && header.goroutine == goroutine,
             burst: header.kind & stack::BURST != 0,
         };
         Some((header.pid, stack))
@@ -72,7 +82,7 @@ impl Capture {
         for call in &calls {
             modules.need(owners.get(&call.tid).and_then(|process| process.mapping_at(call.address, call.start)));
         }
-        let stacks = unwind(frozen.stacks.records, time, &processes, vdso);
+        let stacks = unwind(frozen.stacks.records, time, frozen.hit.map_or(0, |hit| hit.goroutine), &processes, vdso);
 
         let mut active = FxHashSet::from_iter(sched.iter().filter_map(|record| Some(owners.get(&record.tid)?.pid)));
         active.extend(stacks.iter().map(|&(pid, _)| pid).chain(hit.as_ref().map(|hit| hit.pid)));

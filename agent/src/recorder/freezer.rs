@@ -206,7 +206,8 @@ impl Worker {
             // It fails if the CPU has gone offline, and then nothing runs there.
             let _ = self.kernel.mark_running(cpu);
         }
-        let (sched, stacks) = (self.history.copy(&self.kernel), rings.stacks(control));
+        let (sched, mut stacks) = (self.history.copy(&self.kernel), rings.stacks(control));
+        stacks.records.extend(rings.looks_at(hit.map_or(0, |hit| hit.goroutine)));
         rings::thaw(control);
         let window = self.history.window(control, &sched, hit.map_or(time, |hit| hit.time), time);
         paused.transpose().context("cannot pause Intel PT")?;

@@ -334,7 +334,7 @@ impl Process {
     }
 }
 
-fn read_memory(pid: u32, address: u64, to: &mut [u8]) -> nix::Result<()> {
+pub fn read_memory(pid: u32, address: u64, to: &mut [u8]) -> nix::Result<()> {
     let remote = [RemoteIoVec { base: address as usize, len: to.len() }];
     process_vm_readv(nix::unistd::Pid::from_raw(pid as i32), &mut [io::IoSliceMut::new(to)], &remote).map(drop)
 }

@@ -2,6 +2,7 @@
 //! lazily, has more of it recorded, and has `stuck` judged.
 
 mod burst;
+mod goroutines;
 mod janitor;
 mod liveness;
 mod patrol;

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::burst::Bursts;
 use super::liveness::OpenCall;
-use super::{Health, Response, Watched, arm_breakpoint};
+use super::{Health, Response, Watched, arm_breakpoint, goroutines};
 use crate::bpf::Kernel;
 use crate::recorder::courtesy::Courtesy;
 use crate::sys;
@@ -20,6 +20,10 @@ use crate::target::Processes;
 const DRAIN_GRACE: u64 = 4 * super::LONGEST_TICK;
 /// A call that has lasted this long is taken to be waiting for work, and is no longer drained for.
 const LONGEST_DRAIN: u64 = 60_000_000_000;
+
+/// Goroutines are looked at less often as their calls go on, and only so many at a time.
+const LOOKS_PER_AGE: u64 = 32;
+const LOOKS_PER_ROUND: usize = 32;
 
 /// A call in the index.
 struct Found<'a> {
@@ -35,6 +39,8 @@ struct Found<'a> {
 struct Followed {
     /// Whether it is still open is checked again at this age, which doubles each time.
     next_check: u64,
+    /// The age at which its goroutine is next looked at.
+    next_look: u64,
     stuck_settled: bool,
     round: u64,
 }
@@ -44,6 +50,8 @@ pub struct Patrol<'a> {
     health: &'a Health,
     targets: &'a RwLock<Processes>,
     round: u64,
+    /// In this round.
+    looks: usize,
     followed: FxHashMap<(CallKey, u64), Followed>,
     /// By thread and entry probe, with the last round that needed them.
     breakpoints: FxHashMap<(u32, u64), (Vec<OwnedFd>, u64)>,
@@ -74,6 +82,7 @@ impl<'a> Patrol<'a> {
             health,
             targets,
             round: 0,
+            looks: 0,
             followed,
             breakpoints,
             bursts: Bursts::new(kernel),
@@ -84,7 +93,7 @@ impl<'a> Patrol<'a> {
     }
 
     pub fn round(&mut self, rules: &[Watched], now: u64) {
-        self.round += 1;
+        (self.round, self.looks) = (self.round + 1, 0);
         let soonest = rules.iter().map(Watched::overdue_after).min().unwrap_or(u64::MAX);
         let (mut dense, mut youngest) = (Vec::new(), u64::MAX);
         for found in open_calls(self.kernel, now.saturating_sub(soonest)) {
@@ -114,7 +123,7 @@ impl<'a> Patrol<'a> {
     /// Returns whether the call may still be running.
     fn follow(&mut self, found: &Found, rule: &Watched, age: u64) -> bool {
         let call = &found.call;
-        let fresh = Followed { next_check: 0, stuck_settled: !rule.stuck, round: 0 };
+        let fresh = Followed { next_check: 0, next_look: 0, stuck_settled: !rule.stuck, round: 0 };
         let followed = self.followed.entry((call.key, call.start)).or_insert(fresh);
         followed.round = self.round;
         let may_be_stuck = !followed.stuck_settled && age >= rule.threshold;
@@ -132,6 +141,11 @@ impl<'a> Patrol<'a> {
             let judge = rule.stuck_judge(found.rule, &call.key);
             followed.stuck_settled =
                 judge.is_none_or(|judge| self.kernel.judge_stuck(call.key, call.start, judge).unwrap_or(true));
+        }
+        let is_due = age >= followed.next_look && self.looks < LOOKS_PER_ROUND;
+        if call.key.goroutine() != 0 && is_due && matches!(self.response, Response::Sample) {
+            (followed.next_look, self.looks) = (age + age / LOOKS_PER_AGE, self.looks + 1);
+            goroutines::look(call).into_iter().for_each(|look| self.kernel.rings.keep_look(look));
         }
         if rule.is_lazy() {
             self.arm(found, rule);

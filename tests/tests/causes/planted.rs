@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use ptagent_tests::causes::{self, Caught, catch};
-use ptagent_tests::{Ptagent, Running, Test, number, require, tests, workload};
+use ptagent_tests::{Ptagent, Running, Test, number, require, tests, words, workload};
 
 pub const TESTS: &[Test] = tests![
     a_cpu_loop,
@@ -17,8 +17,24 @@ pub const TESTS: &[Test] = tests![
     page_faults,
     competition_for_a_cpu,
     cgroup_throttling,
+    a_goroutine_is_followed_off_its_thread,
     the_self_test_passes,
 ];
+
+fn a_goroutine_is_followed_off_its_thread() {
+    let (ptagent, mut leads) = (Ptagent::software(), String::new());
+    let recording = ptagent.record(&["-t", "main.roam:latency>20ms"], &[&workload("server"), "roams"]);
+    recording.expect_hits(2);
+    for (snapshot, (kind, place, parked)) in
+        recording.snapshots.iter().zip([("code", "main.crunch", 100), ("blocked", "main.awaitReply", 300)])
+    {
+        leads += &ptagent.run(&["report", snapshot["path"].as_str().unwrap()]).text();
+        let (cause, blocked) = (&snapshot["cause"], number(&snapshot["blocked_ns"]) / 1_000_000);
+        assert!(snapshot["follows"] == "goroutine" && cause["kind"] == kind && cause["estimated"] == true, "{leads}");
+        assert!(words(&cause["stack"]).contains(&place) && blocked.abs_diff(parked) < 40, "{leads}");
+    }
+    assert!(leads.contains("chiefly parked by Go") && !leads.contains("bystander"), "{leads}");
+}
 
 fn the_self_test_passes() {
     let printed = Ptagent::software().run(&["doctor", "--self-test"]).expect_status(0).text();

@@ -50,7 +50,8 @@ fn the_self_test_passes() {
 
 /// The newest kernel is the one that does, and this is the suite that runs on it.
 fn a_kernel_that_preempts_probes_hides_no_call() {
-    let without_tracefs = ["unshare", "--mount", "sh", "-c", "mount -t tmpfs none /sys/kernel/tracing && exec \"$@\"", "-"];
+    let without_tracefs =
+        ["unshare", "--mount", "sh", "-c", "mount -t tmpfs none /sys/kernel/tracing && exec \"$@\"", "-"];
     for wrapper in [&[][..], &without_tracefs] {
         let options = ["-t", "pass:latency>1h", "-t", "syscall:getppid:cpu==999", "--timing=exact"];
         let recording = Ptagent::software().under(wrapper).record(&options, &[&workload("causes"), "crowds"]);

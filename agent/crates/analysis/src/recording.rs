@@ -148,8 +148,11 @@ impl<'a> Recording<'a> {
         let is_stepping = place.is_some_and(|place| self.manifest.modules[place.module].kind == ModuleKind::Uprobes);
         // A fault is counted when it is over, by which time the thread has moved on.
         let mut later = stacks[stacks.partition_point(|stack| stack.time <= time)..].iter();
-        let mut moved_on =
-            || later.find(|stack| (stack.faults, stack.frames.first()) != (sample.faults, Some(&address)));
+        let mut moved_on = || {
+            later.find(|stack| {
+                stack.faults.is_some() && (stack.faults, stack.frames.first()) != (sample.faults, Some(&address))
+            })
+        };
         match sample.syscall {
             Some(number) => Activity::Syscall(number),
             // The trap leaves the instruction pointer after the breakpoint at first.

@@ -24,7 +24,8 @@ pub fn printable(name: &str) -> Cow<'_, str> {
     text.into()
 }
 
-/// A function's name for the report: printable, and if it is long, without its template arguments.
+/// A function's name for the report: printable, and if it is long, without its template arguments, its parameters or Go's
+/// import path.
 pub fn brief(name: &str) -> String {
     let mut short = String::new();
     let (mut depth, mut last) = (0u32, ' ');
@@ -41,6 +42,16 @@ pub fn brief(name: &str) -> String {
             _ => {}
         }
         last = c;
+    }
+    let follows_name =
+        |&(at, _): &(usize, &str)| short[..at].ends_with(|c: char| c.is_alphanumeric() || "_>".contains(c));
+    let parameters =
+        short.match_indices('(').find(follows_name).filter(|_| short.ends_with(')') || short.ends_with(") const"));
+    if let Some((at, _)) = parameters.filter(|&(at, _)| !short[..at].ends_with("operator")) {
+        short.truncate(at);
+    }
+    if let Some(at) = short.rfind('/').filter(|&at| short[at..].contains('.') && !short.contains([' ', '[', ':'])) {
+        short.drain(..=at);
     }
     let is_better = name.len() > MAX_UNABRIDGED_BYTES && depth == 0 && short.len() < name.len();
     printable(if is_better { &short } else { name }).into_owned()

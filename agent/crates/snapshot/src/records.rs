@@ -117,6 +117,9 @@ pub struct Stack {
     /// For a sample: it was taken because a call was overdue.
     #[prost(bool, tag = "9")]
     pub burst: bool,
+    /// It is of the goroutine whose call fired.
+    #[prost(bool, tag = "10")]
+    pub of_goroutine: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -133,4 +136,8 @@ pub enum StackKind {
     Hit = 3,
     /// Taken as the thread woke another whose wait has a stack, with the time of that `Wake` record.
     Waker = 4,
+    /// Of an overdue goroutine that was on no thread. The thread is the one on which its call began.
+    Parked = 5,
+    /// The same for one that was on some thread. It has no frames.
+    Scheduled = 6,
 }

@@ -5,15 +5,17 @@ use rustc_hash::FxHashMap;
 use crate::recording::Recording;
 use crate::states::{Cause, State};
 use crate::symbols::{Activity, Frame};
-use crate::text::{brief, duration, file_name};
+use crate::text::{brief, count, duration, file_name};
 use crate::tree::{NodeId, Tree};
 
 /// How many functions say where something happened.
 const PLACE_FRAMES: usize = 3;
+/// An estimate from fewer samples than this says so.
+const FEW_SAMPLES: u64 = 10;
 /// Libraries, and the starts of names, through which a program does its waiting and its chores.
 const RUNTIME_MODULES: [&str; 7] = ["libc.", "libc-", "libpthread", "libstdc++", "ld-linux", "ld-musl", "[vdso]"];
-const RUNTIME_NAMES: [&str; 9] =
-    ["std::", "<std::", "core::", "<core::", "__gthread", "runtime.", "runtime/", "syscall.", "internal/"];
+const RUNTIME_NAMES: [&str; 10] =
+    ["std::", "<std::", "core::", "<core::", "__gthread", "runtime.", "runtime/", "sync.", "syscall.", "internal/"];
 
 /// A kind of time: none stands for a program's own instructions.
 pub type Kind = Option<Activity>;
@@ -24,6 +26,8 @@ pub struct Chief {
     /// Of the whole stretch.
     pub share: f64,
     pub is_estimate: bool,
+    /// The CPU samples behind it.
+    pub samples: u64,
     /// From below the root down to the last node that has most of that time.
     pub path: Vec<NodeId>,
     /// That node has nearly all of it.
@@ -60,12 +64,16 @@ impl Chief {
         }
         let most = |&parent: &NodeId| tree.nodes[parent].children.iter().copied().find(|id| weights[id] * 2 > time);
         let path = Vec::from_iter(std::iter::successors(Some(root), most).skip(1));
-        let is_sampled = |&(id, its_kind): &(NodeId, Kind)| its_kind == kind && tree.nodes[id].samples > 0;
+        let own_samples = |id: NodeId| {
+            tree.nodes[id].children.iter().fold(tree.nodes[id].samples, |own, &it| own - tree.nodes[it].samples)
+        };
+        let samples = nodes.iter().filter(|node| node.1 == kind).map(|node| own_samples(node.0)).sum();
         Some(Self {
             kind,
             time,
             share: time as f64 / tree.nodes[root].total as f64,
-            is_estimate: !matches!(kind, Some(Activity::OffCpu(_))) && nodes.iter().any(is_sampled),
+            is_estimate: samples > 0 || matches!(kind, Some(Activity::Parked | Activity::Queued)),
+            samples,
             is_whole: path.last().is_none_or(|end| weights[end] * 10 >= time * 9),
             path,
         })
@@ -80,7 +88,12 @@ impl Chief {
     /// Such as `blocked in futex (20.1 ms, 99%) in lock < update`.
     pub fn phrase(&self, place: &[String]) -> String {
         let (mark, percent) = (if self.is_estimate { "~" } else { "" }, (self.share * 100.0).round());
-        let text = format!("{} ({mark}{}, {percent}%)", describe(self.kind), duration(self.time));
+        let few = if (1..FEW_SAMPLES).contains(&self.samples) {
+            format!(", from {}", count(self.samples, "sample"))
+        } else {
+            String::new()
+        };
+        let text = format!("{} ({mark}{}, {percent}%{few})", describe(self.kind), duration(self.time));
         match place {
             [] => text,
             _ => format!("{text} {}in {}", if self.is_whole { "" } else { "mostly " }, chain(place)),
@@ -92,11 +105,17 @@ pub fn chain(place: &[String]) -> String {
     Vec::from_iter(place.iter().map(|name| brief(name))).join(" < ")
 }
 
-/// A few names for a stack, innermost first. Of the runtime's frames at its inner end, only the outermost is named.
+/// A few names for a stack, innermost first. Left out are frames with no name, all but the outermost of the runtime's at
+/// its inner end, and wrappers that repeat their callee's name.
 pub fn place(recording: &Recording, functions: &[Frame]) -> Vec<String> {
-    let inner = functions.iter().rev().take_while(|frame| is_runtime(recording, frame)).count();
-    let skipped = if inner == functions.len() { 0 } else { inner.saturating_sub(1) };
-    functions.iter().rev().skip(skipped).take(PLACE_FRAMES).map(Frame::to_string).collect()
+    let has_names = !functions.iter().all(Frame::is_unnamed);
+    let named = Vec::from_iter(functions.iter().rev().filter(|frame| !has_names || !frame.is_unnamed()));
+    let inner = named.iter().take_while(|frame| is_runtime(recording, frame)).count();
+    let skipped = if inner == named.len() { 0 } else { inner.saturating_sub(1) };
+    let mut names = Vec::from_iter(named[skipped..].iter().map(ToString::to_string));
+    names.dedup_by(|caller, callee| caller.rsplit("::").next() == callee.rsplit("::").next());
+    names.truncate(PLACE_FRAMES);
+    names
 }
 
 pub fn is_runtime(recording: &Recording, frame: &Frame) -> bool {
@@ -122,8 +141,8 @@ pub fn keyword(kind: Kind) -> &'static str {
         None | Some(Activity::Filtered) => "code",
         Some(Activity::Kernel | Activity::Syscall(_)) => "kernel",
         Some(Activity::PageFaults | Activity::OffCpu(State::Blocked(Cause::PageFault))) => "page_faults",
-        Some(Activity::OffCpu(State::Blocked(_))) => "blocked",
-        Some(Activity::OffCpu(State::Runnable)) => "competition",
+        Some(Activity::OffCpu(State::Blocked(_)) | Activity::Parked) => "blocked",
+        Some(Activity::OffCpu(State::Runnable) | Activity::Queued) => "competition",
         Some(Activity::OffCpu(State::Throttled)) => "throttled",
         Some(Activity::OurProbe | Activity::OtherProbe) => "probes",
         Some(_) => "unknown",

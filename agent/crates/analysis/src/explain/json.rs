@@ -53,6 +53,7 @@ pub struct CallSummary {
     samples: u64,
     estimated_ns: u64,
     throttled_ns: u64,
+    follows: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     sampling_ns: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -140,7 +141,7 @@ impl From<Verdict> for CauseSummary {
 impl Findings<'_> {
     /// The call's longest waits, in order.
     pub(super) fn waits(&self) -> Vec<Wait> {
-        let Some(trigger) = &self.recording.trigger else { return Vec::new() };
+        let Some(trigger) = self.recording.trigger.as_ref().filter(|_| !self.roams) else { return Vec::new() };
         let mut stints = waits::stints(self.recording);
         stints.retain(|stint| matches!(stint.state, State::Blocked(_)));
         stints.sort_by_key(|stint| std::cmp::Reverse(length(&stint.time)));
@@ -223,6 +224,13 @@ impl Findings<'_> {
             probe_ns: self.is_traced().then(|| self.sum(call.node, |activity| activity == Activity::OurProbe).1),
             samples: self.tree.nodes[call.node].samples,
             estimated_ns: self.tree.nodes[call.node].estimated,
+            follows: if self.roams {
+                "goroutine"
+            } else if self.is_astray() {
+                "last_thread"
+            } else {
+                "thread"
+            },
             throttled_ns: call.shares.throttled,
             sampling_ns: self.sampling_cost(call),
             page_faults: hit.page_faults,

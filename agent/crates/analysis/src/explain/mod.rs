@@ -26,7 +26,7 @@ use crate::recording::{Recording, ThreadId, Trigger};
 use crate::states::{Shares, State, Stint, Who, length};
 use crate::symbols::{Activity, Frame};
 use crate::timeline::sampled::{self, Callers};
-use crate::timeline::{self, Clip, Detail, Outcome, Span};
+use crate::timeline::{self, Clip, Detail, Outcome, Span, goroutine};
 use crate::tree::{NodeId, Tree, TreeBuilder};
 
 /// The hot path does not enter a function with less than this share of the time.
@@ -76,10 +76,11 @@ impl Explanation {
 
 pub fn explain(snapshot: &Snapshot) -> Result<Explanation, Error> {
     let recording = Recording::new(snapshot);
-    let findings = Findings::of(&recording)?;
-    let (lines, lead) = findings.lines();
-    let (summary, waits, functions, group) =
-        (findings.summary(), findings.waits(), findings.functions(), findings.group());
+    let threads = Findings::of(&recording)?;
+    let functions = threads.functions();
+    let findings = Findings::of_goroutine(&recording).unwrap_or(threads);
+    let ((lines, lead), summary, waits, group) =
+        (findings.lines(), findings.summary(), findings.waits(), findings.group());
     Ok(Explanation { lines, lead, summary, waits, functions, group, warnings: recording.take_warnings() })
 }
 
@@ -90,6 +91,8 @@ struct Findings<'a> {
     outcome: Outcome,
     /// With its call tree for the longest wait.
     waker: Option<(Waker, Tree)>,
+    /// The tree has only the call, followed from thread to thread.
+    roams: bool,
 }
 
 struct Verdict {
@@ -128,7 +131,39 @@ impl<'a> Findings<'a> {
         let tree = calls.finish();
         let contrasts =
             if is_traced { baseline.finish().contrasts(recording, &tree) } else { usual::contrasts(recording, &tree) };
-        Ok(Self { recording, tree, contrasts, outcome, waker: waker.map(|waker| (waker, meanwhile.finish())) })
+        Ok(Self {
+            recording,
+            tree,
+            contrasts,
+            outcome,
+            waker: waker.map(|waker| (waker, meanwhile.finish())),
+            roams: false,
+        })
+    }
+
+    fn of_goroutine(recording: &'a Recording<'a>) -> Option<Self> {
+        let (trigger, call) =
+            recording.timed().filter(|_| recording.manifest.pt.is_none() && goroutine::roams(recording))?;
+        let mut calls = TreeBuilder::new(recording);
+        goroutine::replay(recording, trigger, call, &mut calls);
+        let (tree, outcome) = (calls.finish(), Outcome { uncovered: 0, is_one_call: true });
+        Some(Self { recording, contrasts: usual::contrasts(recording, &tree), tree, outcome, waker: None, roams: true })
+    }
+
+    /// Whether the call left its thread and could not be followed, so that the tree may be of other work.
+    fn is_astray(&self) -> bool {
+        let has_left =
+            |trigger: &Trigger| trigger.hit.start_tid.is_some() || trigger.is_call && !self.outcome.is_one_call;
+        !self.roams && self.recording.trigger.as_ref().is_some_and(has_left)
+    }
+
+    /// A roaming call's states, by its tree. Parked counts as blocked.
+    fn estimate_shares(&self, call: NodeId) -> Shares {
+        let time = |wanted: fn(Activity) -> bool| self.sum(call, wanted).1;
+        let blocked = time(|it| matches!(it, Activity::Parked | Activity::OffCpu(State::Blocked(_))));
+        let throttled = time(|it| it == Activity::OffCpu(State::Throttled));
+        let runnable = throttled + time(|it| matches!(it, Activity::Queued | Activity::OffCpu(State::Runnable)));
+        Shares { on_cpu: self.tree.nodes[call].total - blocked - runnable, runnable, throttled, blocked, unknown: 0 }
     }
 
     fn is_traced(&self) -> bool {
@@ -163,7 +198,11 @@ impl<'a> Findings<'a> {
             trigger,
             node,
             latency,
-            shares: self.recording.threads[trigger.thread].states.shares(time),
+            shares: if self.roams {
+                self.estimate_shares(node)
+            } else {
+                self.recording.threads[trigger.thread].states.shares(time)
+            },
             coverage,
         })
     }
@@ -194,6 +233,7 @@ impl<'a> Findings<'a> {
         if chief.kind == Some(Activity::Kernel) && is_faulting {
             (chief.kind, chief.is_estimate) = (Some(Activity::PageFaults), true);
         }
+        chief.is_estimate |= self.roams;
         let mut functions = chief.functions(recording, &self.tree);
         if call.trigger.hit.site.kind == SiteKind::Syscall {
             let callers = self.callers(call.trigger).into_iter().map(|span| recording.symbols.frame(span.frame));
@@ -203,10 +243,10 @@ impl<'a> Findings<'a> {
             functions.insert(0, recording.symbols.frame(call.trigger.frame));
         }
         // Where a thread loses its CPU says nothing of why.
-        if let Some(Activity::OffCpu(State::Runnable | State::Throttled)) = chief.kind {
+        if let Some(Activity::OffCpu(State::Runnable | State::Throttled) | Activity::Queued) = chief.kind {
             functions.clear();
         }
-        let is_chief = |stint: &Stint| chief.kind == Some(Activity::OffCpu(stint.state));
+        let is_chief = |stint: &Stint| !self.roams && chief.kind == Some(Activity::OffCpu(stint.state));
         let party = waits::chief_party(&waits::stints(recording), is_chief).filter(|&(_, time)| time * 2 > chief.time);
         Some(Verdict { chief, functions, party: party.map(|(who, _)| who) })
     }
@@ -216,7 +256,7 @@ impl<'a> Findings<'a> {
         let Some(Verdict { chief, functions, .. }) = self.verdict() else {
             return GroupKey { site, ..GroupKey::default() };
         };
-        let own = functions.iter().rfind(|frame| !cause::is_runtime(self.recording, frame));
+        let own = functions.iter().rfind(|frame| !cause::is_runtime(self.recording, frame) && !frame.is_unnamed());
         let (kind, cause) = (Some(cause::keyword(chief.kind)), Some(cause::describe(chief.kind)));
         GroupKey { site, kind, cause, function: own.map(Frame::to_string) }
     }

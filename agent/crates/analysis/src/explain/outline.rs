@@ -1,7 +1,7 @@
 //! The part of a call tree that is worth reading, as indented rows.
 
 use super::baseline::Contrast;
-use super::{Findings, waits};
+use super::{Findings, cause, waits};
 use crate::recording::ThreadId;
 use crate::symbols::{Activity, Frame};
 use crate::text::{brief, count, duration, file_name, printable};
@@ -68,7 +68,13 @@ impl Findings<'_> {
         pending.reverse();
         while let Some((first, mut depth)) = pending.pop() {
             let only_child = |&node: &NodeId| shown(node).next().filter(|_| shown(node).count() == 1);
-            let chain: Vec<_> = std::iter::successors(Some(first), only_child).collect();
+            let mut chain: Vec<_> = std::iter::successors(Some(first), only_child).collect();
+            let last = chain[chain.len() - 1];
+            // The runtime's inner workings would crowd out the program's own frames.
+            let is_runtime = |node: NodeId| self.frame(node).is_some_and(|it| cause::is_runtime(self.recording, &it));
+            chain.dedup_by(|&mut callee, &mut caller| {
+                is_runtime(caller) && is_runtime(callee) && nodes[callee].own < least
+            });
             let hidden = Some(chain.len().saturating_sub(2 * CHAIN_ENDS + 1)).filter(|&hidden| hidden > 2).unwrap_or(0);
             for (index, &node) in chain.iter().enumerate() {
                 if !(CHAIN_ENDS..CHAIN_ENDS + hidden).contains(&index) {
@@ -78,7 +84,7 @@ impl Findings<'_> {
                     depth += 1;
                 }
             }
-            let branches: Vec<_> = shown(chain[chain.len() - 1]).collect();
+            let branches: Vec<_> = shown(last).collect();
             pending.extend(branches.into_iter().rev().map(|node| (node, depth)));
         }
         picked
@@ -103,7 +109,7 @@ impl Findings<'_> {
             return None;
         };
         let stint = self.recording.threads[thread].states.within(time..time.saturating_add(1)).next()?;
-        Some(waits::remark(self.recording, state, stint.who?))
+        Some(waits::remark(self.recording, state, stint.who.filter(|_| !self.roams)?))
     }
 
     fn row(&self, thread: ThreadId, id: NodeId, depth: usize) -> Row {

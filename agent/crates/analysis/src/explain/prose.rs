@@ -1,15 +1,15 @@
 //! The lines of the report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use ptagent_snapshot::SiteKind;
+use ptagent_snapshot::{ModuleKind, SiteKind};
 
 use super::outline::{Row, align};
 use super::{Call, Findings, Verdict, cause, waits};
 use crate::recording::{ThreadId, Trigger};
 use crate::states::{Shares, State, Who, length};
 use crate::symbols::{Activity, Frame};
-use crate::text::{brief, count, duration, printable};
+use crate::text::{brief, count, duration, file_name, printable};
 
 const CALL_ROWS: usize = 24;
 const THREAD_ROWS: usize = 12;
@@ -59,7 +59,12 @@ impl Findings<'_> {
     }
 
     fn verdict_line(&self, Verdict { chief, functions, party }: &Verdict) -> String {
-        let mut parts = vec![format!("chiefly {}", chief.phrase(&cause::place(self.recording, functions)))];
+        let subject = if self.is_astray() {
+            "it cannot be followed; this thread, perhaps at other work, was "
+        } else {
+            ""
+        };
+        let mut parts = vec![format!("{subject}chiefly {}", chief.phrase(&cause::place(self.recording, functions)))];
         if let (Some(Activity::OffCpu(state)), Some(who)) = (chief.kind, *party) {
             let is_told_next = self.waker.is_some() && matches!((state, who), (State::Blocked(_), Who::Thread(_)));
             parts.extend((!is_told_next).then(|| waits::remark(self.recording, state, who)));
@@ -77,11 +82,31 @@ impl Findings<'_> {
             _ => self.outline(thread, call.node, 1, CALL_ROWS),
         });
         let mut lines = Vec::from_iter(align(&rows).chain(self.context(call.trigger)));
-        if let Some(first) = hit.start_tid.filter(|&tid| tid != hit.tid) {
+        lines.extend(self.naming_hint(call));
+        if let Some(first) = hit.start_tid.filter(|&tid| tid != hit.tid && !self.roams) {
             lines.push(format!("it began on tid {first}; the above is all that tid {} did from then on", hit.tid));
             lines.extend(self.recording.thread_id(first).into_iter().flat_map(|first| self.thread_lines(first)));
         }
         lines
+    }
+
+    /// Says how to get the names that the hot path lacks.
+    fn naming_hint(&self, call: &Call) -> Option<String> {
+        let unnamed =
+            self.hot_nodes(call.node).into_iter().filter_map(|node| self.frame(node)).filter(Frame::is_unnamed);
+        let modules = BTreeSet::from_iter(
+            unnamed
+                .filter_map(|frame| match frame {
+                    Frame::Function { module, .. } => self.recording.manifest.modules.get(module?),
+                    _ => None,
+                })
+                .filter(|module| module.kind == ModuleKind::Elf && module.path.starts_with('/'))
+                .map(|module| printable(file_name(&module.path))),
+        );
+        let names = Some(Vec::from_iter(modules).join(", ")).filter(|names| !names.is_empty())?;
+        Some(format!(
+            "for the names in {names}, record with their debug files installed, --debug-dir or DEBUGINFOD_URLS"
+        ))
     }
 
     /// A system call has no callees, only what the thread did in it.
@@ -115,7 +140,9 @@ impl Findings<'_> {
         } else if call.coverage < 1.0 {
             parts.push(format!("{} recorded", percent(call.coverage)));
         }
-        if call.trigger.hit.site.kind == SiteKind::Syscall {
+        if self.roams {
+            parts.push(format!("all estimated, from {} and looks at its goroutine", count(node.samples, "sample")));
+        } else if call.trigger.hit.site.kind == SiteKind::Syscall {
             parts.push("measured".to_owned());
         } else if node.samples > 0 {
             parts.push(format!("~ is estimated from {}", count(node.samples, "sample")));

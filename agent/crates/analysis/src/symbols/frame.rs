@@ -38,6 +38,9 @@ pub enum Activity {
     OurProbe,
     OtherProbe,
     OffCpu(State),
+    /// A goroutine is on no thread: it waits for something, or it has been preempted.
+    Parked,
+    Queued,
     /// On a CPU, with no sample to say where.
     Unsampled,
     /// The frames that a truncated stack lacks, or all those of a wait that has no stack.
@@ -91,6 +94,11 @@ impl Frame {
         }
     }
 
+    /// Whether it is a function that is known only by its address.
+    pub fn is_unnamed(&self) -> bool {
+        matches!(self, Self::Function { name, module: Some(_), .. } if name.contains("+0x"))
+    }
+
     /// Whether its time must be charged to no function.
     pub fn is_lost(&self) -> bool {
         matches!(self, Self::Activity(Activity::Gap(_) | Activity::Unrecorded))
@@ -109,6 +117,8 @@ impl fmt::Display for Frame {
             Self::Activity(Activity::OurProbe) => f.write_str("[ptagent's probe]"),
             Self::Activity(Activity::OtherProbe) => f.write_str("[another tracer's probe]"),
             Self::Activity(Activity::OffCpu(state)) => write!(f, "[{state}]"),
+            Self::Activity(Activity::Parked) => f.write_str("[parked by Go]"),
+            Self::Activity(Activity::Queued) => f.write_str("[waiting for Go's scheduler]"),
             Self::Activity(Activity::Unsampled) => f.write_str("[on CPU, no sample]"),
             Self::Activity(Activity::UnknownFrames) => f.write_str("[unknown frames]"),
             Self::Activity(Activity::Unrecorded) => f.write_str("[not recorded]"),

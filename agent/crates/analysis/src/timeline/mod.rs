@@ -3,6 +3,7 @@
 mod clip;
 mod evidence;
 mod exact;
+pub mod goroutine;
 mod locate;
 mod marker;
 pub mod sampled;

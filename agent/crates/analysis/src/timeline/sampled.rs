@@ -19,7 +19,7 @@ pub fn replay(recording: &Recording, detail: Detail, sink: &mut impl Sink) -> Ou
     let window = &recording.manifest.window;
     for thread in 0..recording.threads.len() {
         let inlined = detail == Detail::Everywhere;
-        let mut painter = Painter { recording, thread, sink, open: Vec::new(), now: 0 };
+        let mut painter = Painter::new(recording, thread, sink);
         let whole = |stack: &Stack| spans(recording, thread, stack, 0, inlined);
         match recording.timed_on(thread) {
             None => painter.paint(window.clone(), &[], whole),
@@ -35,23 +35,23 @@ pub fn replay(recording: &Recording, detail: Detail, sink: &mut impl Sink) -> Ou
                 outcome.uncovered = length(&call) - length(&overlap(&call, &covered));
             }
         }
-        painter.show(painter.now, &[]);
+        painter.finish();
     }
     outcome
 }
 
 /// Fills a part of the triggering call that has no trace with what the stacks say. Its span is already open.
 pub fn fill(recording: &Recording, trigger: &Trigger, time: Range<u64>, sink: &mut impl Sink) {
-    let mut painter = Painter { recording, thread: trigger.thread, sink, open: Vec::new(), now: time.start };
+    let mut painter = Painter { now: time.start, ..Painter::new(recording, trigger.thread, sink) };
     painter.paint_call(time, &[], &Callers::of(recording, trigger));
-    painter.show(painter.now, &[]);
+    painter.finish();
 }
 
 /// One stretch of one thread, from the stacks taken then.
 pub fn replay_part(recording: &Recording, thread: ThreadId, time: Range<u64>, sink: &mut impl Sink) {
-    let mut painter = Painter { recording, thread, sink, open: Vec::new(), now: 0 };
+    let mut painter = Painter::new(recording, thread, sink);
     painter.paint(time, &[], |stack| spans(recording, thread, stack, 0, true));
-    painter.show(painter.now, &[]);
+    painter.finish();
 }
 
 /// The spans of a stack, outermost first, less its `skip` outermost frames.
@@ -150,7 +150,7 @@ pub fn functions(recording: &Recording, thread: ThreadId, stack: &Stack) -> Vec<
 }
 
 /// Turns the stacks of successive moments into the spans that they have in common.
-struct Painter<'a, S> {
+pub struct Painter<'a, S> {
     recording: &'a Recording<'a>,
     thread: ThreadId,
     sink: &'a mut S,
@@ -159,7 +159,20 @@ struct Painter<'a, S> {
     now: u64,
 }
 
-impl<S: Sink> Painter<'_, S> {
+impl<'a, S: Sink> Painter<'a, S> {
+    pub fn new(recording: &'a Recording<'a>, thread: ThreadId, sink: &'a mut S) -> Self {
+        Self { recording, thread, sink, open: Vec::new(), now: 0 }
+    }
+
+    /// Closes every span.
+    pub fn finish(mut self) {
+        self.show(self.now, &[]);
+    }
+
+    pub fn estimate(&mut self, duration: u64, samples: u32) {
+        self.sink.estimate(self.thread, duration, samples);
+    }
+
     /// Paints all of `time`, marking what the records do not cover.
     fn paint_call(&mut self, time: Range<u64>, base: &[Span], callers: &Callers) {
         let unrecorded = [base, &[self.activity(Activity::Unrecorded)]].concat();
@@ -229,7 +242,7 @@ impl<S: Sink> Painter<'_, S> {
             let (stack, is_own) = evidence.of_wait(stint);
             self.advance(stint.time.clone(), &stack_of(stack, Some(self.activity(Activity::OffCpu(stint.state)))));
             if stack.is_some() && !is_own {
-                self.sink.estimate(self.thread, length(&stint.time), 0);
+                self.estimate(length(&stint.time), 0);
             }
             return;
         }
@@ -246,7 +259,7 @@ impl<S: Sink> Painter<'_, S> {
             let work = sample.in_kernel.then(|| self.recording.kernel_work(self.thread, sample));
             let leaf = work.map(|work| Span { basis: Basis::Sampled, ..self.activity(work) });
             self.advance(start..end, &stack_of(Some(sample), leaf));
-            self.sink.estimate(self.thread, end - start, counted.insert(sample.time).into());
+            self.estimate(end - start, counted.insert(sample.time).into());
             start = end;
         }
     }
@@ -255,7 +268,7 @@ impl<S: Sink> Painter<'_, S> {
         Span::new(self.recording.symbols.activity(activity), Basis::Measured)
     }
 
-    fn advance(&mut self, time: Range<u64>, stack: &[Span]) {
+    pub fn advance(&mut self, time: Range<u64>, stack: &[Span]) {
         if time.start > self.now {
             // Nothing is known of the time between, so no span but the measured one may reach across it.
             let in_call = stack
