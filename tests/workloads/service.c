@@ -3,6 +3,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define NOINLINE __attribute__((noipa))
@@ -45,7 +46,7 @@ NOINLINE size_t handle_request(struct table *table, uint64_t key) {
     return table->used;
 }
 
-int main(void) {
+static void serve(void) {
     struct table table = new_table(FIRST_SLOTS);
     uint64_t key = 1;
     while (table.used < FIRST_SLOTS / 2 - REQUESTS_BEFORE_STALL) place(&table, key++);
@@ -55,5 +56,10 @@ int main(void) {
     }
     printf("service: handled %d requests\n", REQUESTS);
     free(table.slots);
+}
+
+int main(int argc, char **argv) {
+    do serve();
+    while (argc > 1 && !strcmp(argv[1], "forever"));
     return 0;
 }

@@ -102,9 +102,15 @@ mod tests {
     }
 
     #[test]
-    fn long_names_lose_their_template_arguments() {
+    fn long_names_are_abridged() {
         for (name, short) in [
             ("Book<int>::add", "Book<int>::add"),
+            ("store::Table::write(store::Options const&, store::Batch*) const", "store::Table::write"),
+            (
+                "(anonymous namespace)::Comparison::operator()(long, long)",
+                "(anonymous namespace)::Comparison::operator()(long, long)",
+            ),
+            ("example.com/company/project/modules/web.(*Server).ServeHTTP", "web.(*Server).ServeHTTP"),
             ("std::map<int, std::vector<int, std::allocator<int> > >::operator<", "std::map<...>::operator<"),
             (
                 "<alloc::vec::Vec<fn() -> u8, A> as core::ops::Drop>::drop",

@@ -59,11 +59,8 @@ impl Findings<'_> {
     }
 
     fn verdict_line(&self, Verdict { chief, functions, party }: &Verdict) -> String {
-        let subject = if self.is_astray() {
-            "it cannot be followed; this thread, perhaps at other work, was "
-        } else {
-            ""
-        };
+        let subject =
+            if self.is_astray() { "it cannot be followed; this thread, perhaps at other work, was " } else { "" };
         let mut parts = vec![format!("{subject}chiefly {}", chief.phrase(&cause::place(self.recording, functions)))];
         if let (Some(Activity::OffCpu(state)), Some(who)) = (chief.kind, *party) {
             let is_told_next = self.waker.is_some() && matches!((state, who), (State::Blocked(_), Who::Thread(_)));
