@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -91,9 +92,16 @@ pub fn is_running(pid: u32) -> bool {
     !std::fs::read_link(format!("/proc/{pid}/exe")).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
+/// The start of a small file of /proc. It takes one read, since this is done for each thread or process before arming.
+pub fn read_start<'a>(path: &str, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
+    let len = File::open(path)?.read(buffer)?;
+    Ok(&buffer[..len])
+}
+
 fn thread_name(pid: u32, tid: u32) -> String {
-    let name = std::fs::read(format!("/proc/{pid}/task/{tid}/comm")).unwrap_or_default();
-    String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
+    let mut buffer = [0; 64];
+    let name = read_start(&format!("/proc/{pid}/task/{tid}/comm"), &mut buffer).unwrap_or_default();
+    String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(name)).into_owned()
 }
 
 /// Parses a line of /proc/PID/maps, if it is for code. The name may be any bytes, which rules out a reader of text.

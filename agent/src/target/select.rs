@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +11,7 @@ use ptagent_analysis::printable;
 
 use super::cgroup;
 use super::files::{FileId, Files, Root};
-use super::process::{Process, numbered_entries};
+use super::process::{Process, numbered_entries, read_start};
 use crate::exit::BadInput;
 
 /// With no TARGET, more different programs than this are taken for a mistake.
@@ -64,12 +63,11 @@ pub fn runs(pid: u32, wanted: &Path) -> bool {
     program(pid).is_some_and(|it| names(wanted, &it) || wanted.is_absolute() && is_link_in_its_root().unwrap_or(false))
 }
 
-/// This is asked of every process before arming, so it takes one read.
 fn parent_of(pid: u32) -> Option<u32> {
-    let mut start = [0; 128];
-    let len = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut start).ok()?;
+    let mut buffer = [0; 128];
+    let start = read_start(&format!("/proc/{pid}/stat"), &mut buffer).ok()?;
     // The name may hold anything, but no later field holds a parenthesis.
-    let after_name = start[..len].rsplit(|&byte| byte == b')').next()?;
+    let after_name = start.rsplit(|&byte| byte == b')').next()?;
     str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
 }
 
