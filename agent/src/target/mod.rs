@@ -180,7 +180,7 @@ impl Targets {
     fn catch_up(&mut self, since: u64, changes: &mut Changes, newcomers: &mut Newcomers) {
         for pid in Vec::from_iter(self.alive()) {
             let process = self.processes.get_mut(&pid).map(Arc::make_mut);
-            changes.loaded_code.extend(process.and_then(|it| it.rescan(&mut self.files).ok()).map(|()| pid));
+            changes.loaded_code.extend(process.and_then(|it| it.rescan(since, &mut self.files).ok()).map(|()| pid));
         }
         // The walk starts over whenever its place is deleted, so it is bounded.
         let children = Vec::from_iter(self.kernel.tables().targets.keys().take(2 * MAX_PROCESSES).flatten());

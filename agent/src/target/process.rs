@@ -143,7 +143,7 @@ impl Process {
             expected: Vec::new(),
             has_executable_data: false,
             watched,
-            due: 0,
+            due: crate::sys::now(),
             checked_mappings: 0,
         }
     }
@@ -151,7 +151,7 @@ impl Process {
     pub fn scan(pid: u32, files: &mut Files) -> io::Result<Self> {
         let (tid, mappings) = code_mappings(pid)?;
         let mut process = Self::new(pid, Root::of(tid)?, 0..FOREVER);
-        process.update(&mappings, files)?;
+        process.update(&mappings, 0, files)?;
         Ok(process)
     }
 
@@ -160,16 +160,16 @@ impl Process {
         Ok(Self::new(pid, Root::of(std::process::id())?, 0..0))
     }
 
-    /// Catches up after side-band records were lost.
-    pub fn rescan(&mut self, files: &mut Files) -> io::Result<()> {
+    /// Catches up after the side-band records since a time were lost.
+    pub fn rescan(&mut self, since: u64, files: &mut Files) -> io::Result<()> {
         let (_, mappings) = code_mappings(self.pid)?;
         self.keep_mappings(&mappings);
-        self.update(&mappings, files)
+        self.update(&mappings, since, files)
     }
 
-    fn update(&mut self, mappings: &[Mapped], files: &mut Files) -> io::Result<()> {
+    fn update(&mut self, mappings: &[Mapped], since: u64, files: &mut Files) -> io::Result<()> {
         for mapped in mappings {
-            self.map(mapped, 0, files);
+            self.map(mapped, since, files);
         }
         self.checked_mappings = mappings.len();
         let (tids, now) = (thread_ids(self.pid)?, crate::sys::now());
