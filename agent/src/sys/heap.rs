@@ -1,6 +1,15 @@
-//! The C library's allocator.
+//! glibc's allocator, which left to itself keeps each thread's peak. A reload starts new threads, so that adds up.
 
-/// Gives freed memory back to the kernel. glibc keeps each thread's peak otherwise, and a reload starts new threads.
+/// Has large blocks, and free memory at the end of a thread's heap, given back to the kernel at once.
+pub fn keep_small() {
+    #[cfg(target_env = "gnu")]
+    for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: it only sets a number, as the allocator itself does at any time.
+        unsafe { libc::mallopt(threshold, 1 << 20) };
+    }
+}
+
+/// Gives back the free memory in the middle of the heaps too.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it touches only what has been freed, under the allocator's own locks.

@@ -82,6 +82,7 @@ impl Recording {
         let freezer = rig.start_freezer(args.after)?;
         rig.arm()?;
         rig.warm_up(args.warmup);
+        sys::heap::keep_small();
         let mut recording = Self {
             overhead_limit: args.max_overhead.map(OverheadLimit::new),
             successor: None,
