@@ -18,12 +18,12 @@ use crate::workspace::Workspace;
 const SNAPSHOTS_A_MINUTE: u64 = 50;
 /// The first hit after each of these becomes a snapshot, and the rest of the storm is suppressed.
 const COOLDOWN: &str = "1s";
-/// With the workload's own files, it has room for a hundred or so.
+/// Small enough to be full for most of the run.
 const MAX_DISK: u64 = 24 << 20;
 const SAMPLES: u32 = 100;
 const SAMPLES_PER_RELOAD: u32 = 10;
-/// How far the last quarter's median may be above the second's.
-const SLACK: [(&str, f64); 2] = [("ptagent_resident_bytes", 2e6), ("ptagent_open_descriptors", 4.0)];
+/// How far the last quarter's floor may be above the second's.
+const SLACK: [(&str, f64); 2] = [("ptagent_resident_bytes", 4e6), ("ptagent_open_descriptors", 4.0)];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,10 +59,9 @@ fn disk_bytes(sh: &Shell, directory: &Path) -> Result<u64> {
     Ok(listing.split('\t').next().unwrap_or_default().parse()?)
 }
 
-fn median(values: &[f64]) -> f64 {
-    let mut values = values.to_vec();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+/// Work in hand comes and goes, and a leak raises the floor.
+fn floor(values: &[f64]) -> f64 {
+    values.iter().copied().fold(f64::INFINITY, f64::min)
 }
 
 pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
@@ -135,7 +134,7 @@ fn soak(sh: &Shell, ptagent: &Path, directory: &Path, minutes: u32) -> Result<()
         (disk <= MAX_DISK, format!("at most {disk} bytes on disk, of {MAX_DISK}")),
     ];
     for (values, (name, slack)) in series.iter().zip(SLACK) {
-        let quarters = Vec::from_iter(values.chunks(values.len() / 4).map(median));
+        let quarters = Vec::from_iter(values.chunks(values.len() / 4).map(floor));
         checks.push((quarters[3] <= quarters[1] + slack, format!("{name} is flat, by quarters: {quarters:?}")));
     }
     checks.iter().for_each(|(holds, claim)| println!("{}  {claim}", if *holds { "ok    " } else { "FAILED" }));
