@@ -49,6 +49,9 @@ pub struct Tuner {
 
 /// Why a trigger cannot be timed lazily.
 fn obstacle(probes: &Probes, trigger: usize, health: &Health) -> Option<String> {
+    if probes.planner.triggers[trigger].events().len() > 1 {
+        return Some("it is a span".into());
+    }
     if probes.active_rules(trigger).nth(MAX_LAZY_FUNCTIONS).is_some() {
         return Some(format!("it matches more than {MAX_LAZY_FUNCTIONS} functions"));
     }

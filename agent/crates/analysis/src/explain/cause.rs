@@ -106,16 +106,24 @@ pub fn chain(place: &[String]) -> String {
 }
 
 /// A few names for a stack, innermost first. Left out are frames with no name, all but the outermost of the runtime's at
-/// its inner end, and wrappers that repeat their callee's name.
+/// its inner end, and methods whose names begin with their callee's.
 pub fn place(recording: &Recording, functions: &[Frame]) -> Vec<String> {
     let has_names = !functions.iter().all(Frame::is_unnamed);
     let named = Vec::from_iter(functions.iter().rev().filter(|frame| !has_names || !frame.is_unnamed()));
     let inner = named.iter().take_while(|frame| is_runtime(recording, frame)).count();
     let skipped = if inner == named.len() { 0 } else { inner.saturating_sub(1) };
     let mut names = Vec::from_iter(named[skipped..].iter().map(ToString::to_string));
-    names.dedup_by(|caller, callee| caller.rsplit("::").next() == callee.rsplit("::").next());
+    names.dedup_by(|caller, callee| caller.contains("::") && own_name(caller).starts_with(own_name(callee)));
+    if has_names && functions.last().is_some_and(|frame| frame.is_unnamed() && !is_runtime(recording, frame)) {
+        names.insert(0, "[unnamed]".into());
+    }
     names.truncate(PLACE_FRAMES);
     names
+}
+
+/// Without its scope.
+fn own_name(name: &str) -> &str {
+    name.rsplit("::").next().unwrap_or(name)
 }
 
 pub fn is_runtime(recording: &Recording, frame: &Frame) -> bool {

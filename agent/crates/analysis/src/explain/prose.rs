@@ -89,8 +89,11 @@ impl Findings<'_> {
 
     /// Says how to get the names that the hot path lacks.
     fn naming_hint(&self, call: &Call) -> Option<String> {
-        let unnamed =
-            self.hot_nodes(call.node).into_iter().filter_map(|node| self.frame(node)).filter(Frame::is_unnamed);
+        let unnamed = self
+            .hot_nodes(call.node)
+            .into_iter()
+            .filter_map(|node| self.frame(node))
+            .filter(|frame| frame.is_unnamed() && !cause::is_runtime(self.recording, frame));
         let modules = BTreeSet::from_iter(
             unnamed
                 .filter_map(|frame| match frame {
