@@ -35,6 +35,7 @@ use exit::Status;
 fn main() -> ExitCode {
     let cli = Cli::load().unwrap_or_else(|error| error.exit());
     console::init(cli.verbose);
+    sys::use_built_in_name_lookup();
     // It fails only if there is one already.
     #[expect(deprecated, reason = "it lacks post-quantum key exchange, but the other provider needs CMake to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -34,6 +35,8 @@ use crate::{host, sys};
 
 const TICK: Duration = Duration::from_millis(100);
 const TICKS_PER_SWEEP: u64 = 10;
+/// Waits shorter than this, or than a twentieth of the threshold, are sampled and not all kept.
+const SHORTEST_WAIT_PERIOD: u64 = 50_000;
 
 pub enum Wakeup {
     News,
@@ -151,6 +154,9 @@ impl Session {
     }
 
     fn rules_changed(&mut self) -> Result<()> {
+        let (control, focus) = (self.kernel.control(), self.probes.focus());
+        control.all_waits.store((!focus.is_some_and(|focus| focus.follows_threads)).into(), Relaxed);
+        control.wait_period.store(focus.map_or(0, |focus| focus.threshold / 20).max(SHORTEST_WAIT_PERIOD), Relaxed);
         let Some(watchdog) = &self.watchdog else { return Ok(()) };
         watchdog.show(&self.targets.processes);
         watchdog.nudge();

@@ -183,13 +183,13 @@ impl Kernel {
     /// Opens an event that runs the program until the returned link is closed.
     pub fn attach_perf(&self, program: PerfProgram, event: &Builder) -> std::io::Result<OwnedFd> {
         let (program, cookie) = match program {
-            PerfProgram::Sample => (programs::SAMPLE, stack::SAMPLE.into()),
-            PerfProgram::Burst => (programs::SAMPLE, (stack::SAMPLE | stack::BURST).into()),
-            PerfProgram::LazyExit(rule) => (programs::LAZY_EXIT, rule.into()),
+            PerfProgram::Sample => (programs::sampler(&self.ebpf), stack::SAMPLE.into()),
+            PerfProgram::Burst => (programs::sampler(&self.ebpf), (stack::SAMPLE | stack::BURST).into()),
+            PerfProgram::LazyExit(rule) => (self.uprobes.as_ref().and_then(Uprobes::lazy_exit), rule.into()),
         };
-        let program = programs::perf_program(&self.ebpf, program).ok_or(std::io::ErrorKind::Unsupported)?;
+        let program = program.ok_or(std::io::ErrorKind::Unsupported)?;
         let mut event = event.build()?;
-        let link = link_perf_event(program.as_fd(), &event, cookie)?;
+        let link = link_perf_event(program, &event, cookie)?;
         event.enable().map(|()| link)
     }
 }

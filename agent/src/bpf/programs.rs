@@ -1,17 +1,16 @@
 //! Loads the programs that a run needs, side by side, since the verifier takes most of the time to arm.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
-use aya::programs::{PerfEvent, Program, ProgramFd, RawTracePoint, RawTracePointRunOptions, TestRun};
+use aya::programs::{Program, RawTracePoint, RawTracePointRunOptions, TestRun};
 
 use super::Needs;
 use crate::host;
 
 const COMMAND: &str = "run_command";
-pub const SAMPLE: &str = "sample";
-pub const LAZY_EXIT: &str = "lazy_exit";
+const SAMPLE: &str = "sample";
 
 pub fn refused(name: &str) -> String {
     format!("the kernel refused the eBPF program {name}; `ptagent doctor` says what this host lacks")
@@ -41,7 +40,6 @@ pub fn load(ebpf: &mut Ebpf, needs: Needs) -> Result<()> {
     let is_needed = |name: &str| match name {
         COMMAND => true,
         SAMPLE => needs.recording,
-        LAZY_EXIT => needs.uprobes && needs.timed,
         _ => tracepoints.iter().any(|&(needed, _)| needed == name),
     };
     let load = |name: &str, program: &mut Program| match program {
@@ -79,8 +77,8 @@ pub fn skipped(ebpf: &Ebpf) -> u64 {
 }
 
 /// There is none if it was not needed.
-pub fn perf_program<'a>(ebpf: &'a Ebpf, name: &str) -> Option<&'a ProgramFd> {
-    <&PerfEvent>::try_from(ebpf.program(name)?).ok()?.fd().ok()
+pub fn sampler(ebpf: &Ebpf) -> Option<BorrowedFd<'_>> {
+    Some(ebpf.program(SAMPLE)?.fd().ok()?.as_fd())
 }
 
 /// Runs a [`ptagent_common::control::command`], on the given CPU if there is one.

@@ -3,11 +3,12 @@
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use aya::Ebpf;
-use aya_obj::Object;
+use aya_obj::{Function, Object};
 use perf_event::Builder;
 use perf_event::events::Software;
 use ptagent_common::probe::Probe;
@@ -15,10 +16,11 @@ use ptagent_common::probe::Probe;
 use super::programs::refused;
 use super::{OBJECT, map_fd};
 use crate::host;
-use crate::sys::bpf;
+use crate::sys::bpf::{self, ProgramKind};
 
 const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
 const PROGRAM: &str = "probe";
+const LAZY_EXIT: &str = "lazy_exit";
 /// Closing a link mostly waits for the kernel, so this many are closed at once.
 const CLOSING_THREADS: usize = 32;
 
@@ -63,6 +65,26 @@ impl Drop for Links {
 pub struct Uprobes {
     program: OwnedFd,
     multi: bool,
+    lazy_exit: (Source, OnceLock<Option<OwnedFd>>),
+    btf: OwnedFd,
+}
+
+struct Source {
+    function: Function,
+    license: CString,
+}
+
+impl Source {
+    fn load(&self, btf: &OwnedFd, kind: ProgramKind) -> io::Result<OwnedFd> {
+        let load = |log: &mut [u8]| bpf::load_program(&self.function, &self.license, btf.as_fd(), kind, log);
+        load(&mut []).or_else(|error| {
+            let mut log = vec![0; 1 << 24];
+            load(&mut log).map_err(|_| {
+                log::debug!("{}", CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy());
+                error
+            })
+        })
+    }
 }
 
 impl Uprobes {
@@ -82,18 +104,19 @@ impl Uprobes {
     }
 
     pub fn load((object, btf): (Object, OwnedFd)) -> Result<Self> {
-        let (program, multi) = (&object.programs[PROGRAM], host::has_uprobe_multi());
-        let function = &object.functions[&program.function_key()];
-        let load = |log: &mut [u8]| bpf::load_uprobe(function, &program.license, btf.as_fd(), multi, log);
-        let program = load(&mut []).or_else(|error| {
-            let mut log = vec![0; 1 << 24];
-            load(&mut log).map_err(|_| {
-                let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-                log::debug!("{log}");
-                anyhow!(error).context(refused(PROGRAM))
-            })
-        })?;
-        Ok(Self { program, multi })
+        let source = |name| {
+            let program = &object.programs[name];
+            Source { function: object.functions[&program.function_key()].clone(), license: program.license.clone() }
+        };
+        let multi = host::has_uprobe_multi();
+        let program = source(PROGRAM).load(&btf, ProgramKind::Uprobe { multi }).with_context(|| refused(PROGRAM))?;
+        Ok(Self { program, multi, lazy_exit: (source(LAZY_EXIT), OnceLock::new()), btf })
+    }
+
+    /// The program for breakpoints. Most runs never need it, so it is loaded at its first use.
+    pub fn lazy_exit(&self) -> Option<BorrowedFd<'_>> {
+        let (source, loaded) = &self.lazy_exit;
+        loaded.get_or_init(|| source.load(&self.btf, ProgramKind::PerfEvent).ok()).as_ref().map(AsFd::as_fd)
     }
 
     /// Puts the probes in place, in order.

@@ -80,15 +80,12 @@ impl Probes {
         Ok(Self { planner, rules, attachments, return_sites: ReturnSites::new(kernel) })
     }
 
-    /// There is none unless every trigger is timed, and has been found.
+    /// There is none unless every trigger is timed. It changes as sites are found.
     pub fn focus(&self) -> Option<Focus> {
-        let is_known =
-            |(index, trigger): (usize, &Trigger)| trigger.is_timed() && self.rules.of(index).next().is_some();
         let judged = plan::judged(&self.planner.triggers);
-        let rules = self.rules.entries.iter().filter(|entry| entry.trigger < judged.len()).map(|it| &it.compiled.rule);
-        let follows_threads = !rules.clone().any(|rule| rule.has(flag::GO | flag::BY_VALUE));
-        let threshold = rules.map(|rule| rule.threshold).min()?;
-        judged.iter().enumerate().all(is_known).then_some(Focus { threshold, follows_threads })
+        let follows_threads = !self.rules.entries.iter().any(|it| it.compiled.rule.has(flag::GO | flag::BY_VALUE));
+        let threshold = judged.iter().map(Trigger::threshold).min()?;
+        judged.iter().all(Trigger::is_timed).then_some(Focus { threshold, follows_threads })
     }
 
     /// Makes the rules for the process's files, without attaching anything. A file that fails does not hold up the rest.

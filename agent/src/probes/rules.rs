@@ -38,7 +38,7 @@ pub struct Rules {
     pub watched: WatchedRules,
     patterns: Vec<Pattern>,
     by_number: BTreeMap<u32, RuleList>,
-    kernel: Arc<Kernel>,
+    pub(super) kernel: Arc<Kernel>,
 }
 
 impl Rules {

@@ -68,7 +68,9 @@ fn obstacle(probes: &Probes, trigger: usize, health: &Health) -> Option<String> 
                 }
                 None if rule.threshold < SHORTEST_THRESHOLD => "its threshold is under 1 ms",
                 None if returns_from_entry(site).is_none() => "its exits cannot be located",
-                None if !health.has_breakpoints => "this host has no hardware breakpoints to spare",
+                None if !health.has_breakpoints(&probes.rules.kernel) => {
+                    "this host has no hardware breakpoints to spare"
+                }
                 None => return None,
             },
             _ => "it does not time a function",

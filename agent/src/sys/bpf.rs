@@ -34,21 +34,33 @@ pub fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
     })
 }
 
-/// Loads a relocated function as a sleepable uprobe program. The verifier writes to `log` unless it is empty.
-pub fn load_uprobe(
+#[derive(Clone, Copy)]
+pub enum ProgramKind {
+    /// A sleepable one, for perf events or for multi links.
+    Uprobe {
+        multi: bool,
+    },
+    PerfEvent,
+}
+
+/// Loads a relocated function. The verifier writes to `log` unless it is empty.
+pub fn load_program(
     function: &Function,
     license: &CStr,
     btf: BorrowedFd,
-    multi: bool,
+    kind: ProgramKind,
     log: &mut [u8],
 ) -> io::Result<OwnedFd> {
     let functions = function.func_info.func_info_bytes();
     create(bpf_cmd::BPF_PROG_LOAD, |attr| {
         // SAFETY: every member of the union is plain integers.
         let load = unsafe { &mut attr.__bindgen_anon_3 };
-        load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-        load.expected_attach_type = if multi { bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32 } else { 0 };
-        load.prog_flags = BPF_F_SLEEPABLE;
+        load.prog_type = bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT as u32;
+        if let ProgramKind::Uprobe { multi } = kind {
+            load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
+            load.expected_attach_type = if multi { bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32 } else { 0 };
+            load.prog_flags = BPF_F_SLEEPABLE;
+        }
         load.prog_name.iter_mut().zip(function.name.bytes().take(15)).for_each(|(to, from)| *to = from as _);
         (load.insns, load.insn_cnt) = (function.instructions.as_ptr() as u64, function.instructions.len() as u32);
         load.license = license.as_ptr() as u64;

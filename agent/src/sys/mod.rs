@@ -31,6 +31,18 @@ pub fn tsc() -> u64 {
     }
 }
 
+/// Keeps name lookup to what is built into glibc. A static program that loaded the host's other modules could crash.
+pub fn use_built_in_name_lookup() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
+        }
+        // SAFETY: both strings are terminated, and glibc only reads them.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
+
 fn check(result: i64) -> io::Result<i64> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

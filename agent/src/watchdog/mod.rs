@@ -10,7 +10,7 @@ mod patrol;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, OnceLock, RwLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -90,13 +90,18 @@ impl Watched {
 /// Whether the watchdog can be relied on.
 #[derive(Default)]
 pub struct Health {
-    pub has_breakpoints: bool,
+    /// Found out when it first matters, since that takes milliseconds.
+    has_breakpoints: OnceLock<bool>,
     real_time: AtomicBool,
     runs_late: AtomicBool,
     overwhelmed: AtomicBool,
 }
 
 impl Health {
+    pub fn has_breakpoints(&self, kernel: &Kernel) -> bool {
+        *self.has_breakpoints.get_or_init(|| try_breakpoint(kernel).is_ok())
+    }
+
     pub fn trouble(&self) -> Option<&'static str> {
         if !self.real_time.load(Relaxed) {
             Some("the watchdog may not use SCHED_FIFO")
@@ -139,7 +144,7 @@ impl Watchdog {
     pub fn start(kernel: Arc<Kernel>, rules: WatchedRules, response: Response) -> Result<Self> {
         // One per-thread event is kept open, because opening the first on a machine waits milliseconds for every CPU.
         let standing = Builder::new(perf_event::events::Software::DUMMY).build()?;
-        let health = Arc::new(Health { has_breakpoints: try_breakpoint(&kernel).is_ok(), ..Health::default() });
+        let health = Arc::<Health>::default();
         let (nudge, nudged) = mpsc::channel();
         let targets = Arc::<RwLock<Processes>>::default();
         let (shared, known) = (health.clone(), targets.clone());

@@ -119,8 +119,8 @@ fn programs_that_can_be_preempted_share_no_stack() {
     for name in ["probe", "run_command", "sys_enter", "sys_exit"] {
         assert!(!programs.figures(name).contains(&1), "{name} in {programs:#?}");
     }
-    // This one runs with preemption off, and shows that a stack of its own would be noticed.
+    // The others run with preemption off, and show that a stack of its own would be noticed.
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     let version = Vec::from_iter(release.split(['.', '-']).take(2).map(|part| part.parse::<u32>().unwrap()));
-    assert_eq!(programs.figures("lazy_exit")[0] == 1, version >= vec![6, 13], "{programs:#?}");
+    assert_eq!(programs.lines.iter().any(|line| line.ends_with(" 1")), version >= vec![6, 13], "{programs:#?}");
 }

@@ -111,10 +111,9 @@ pub(crate) fn compile(
     let key = trigger.key.as_ref().map(|key| compiler.key(key)).transpose()?;
 
     let last = &trigger.events[trigger.events.len() - 1];
-    let learns = last.comparisons().any(|each| matches!(each.literal, Literal::Percentile(_)));
     let rule = &mut compiler.out.rule;
     rule.key = key.unwrap_or(operand(source::REGISTERS, Location::constant(0)));
-    rule.threshold = last.condition.as_ref().filter(|_| !learns).map_or(0, |condition| least_time(condition, true));
+    rule.threshold = trigger.threshold();
     rule.action = if trigger.events.len() == 1 { action::FIRE } else { [action::OPEN, action::CLOSE][event] };
     let flags = [
         (flag::AT_EXIT, at_exit),
@@ -349,5 +348,14 @@ impl Compiler<'_> {
         };
         room.copy_from_slice(&steps);
         Ok((operand, kind))
+    }
+}
+
+impl Trigger {
+    /// No shorter call or span can fire it.
+    pub fn threshold(&self) -> u64 {
+        let last = &self.events[self.events.len() - 1];
+        let learns = last.comparisons().any(|each| matches!(each.literal, Literal::Percentile(_)));
+        last.condition.as_ref().filter(|_| !learns).map_or(0, |condition| least_time(condition, true))
     }
 }

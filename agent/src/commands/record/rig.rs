@@ -21,9 +21,6 @@ use crate::recorder::{Choice, Recorder};
 use crate::session::Session;
 use crate::watchdog::Response;
 
-/// Waits shorter than this, or than a twentieth of the threshold, are sampled and not all kept.
-const SHORTEST_WAIT_PERIOD: u64 = 50_000;
-
 pub struct Rig {
     pub session: Session,
     pub recorder: Recorder,
@@ -61,8 +58,6 @@ impl Rig {
         let (mut session, hits) = Session::open(&args.target, triggers, needs, args.timing)?;
         let kernel = session.kernel.clone();
         let (control, focus) = (kernel.control(), session.probes.focus());
-        control.all_waits.store((!focus.is_some_and(|focus| focus.follows_threads)).into(), Relaxed);
-        control.wait_period.store(focus.map_or(0, |focus| focus.threshold / 20).max(SHORTEST_WAIT_PERIOD), Relaxed);
         control.cooldown.store(nanoseconds(args.cooldown()), Relaxed);
         control.limit.store(args.count().unwrap_or(u64::MAX), Relaxed);
         control.quiet_until.store(if args.warmup.is_zero() && predecessor.is_none() { 0 } else { u64::MAX }, Relaxed);

@@ -81,8 +81,13 @@ fn function(name: &str, within: &str, images: &[&Image]) -> (String, String) {
         "`ptagent list` shows the names"
     };
     let near = offer(near_names(name, images), otherwise);
-    let help =
-        if near != otherwise && otherwise.contains("stripped") { format!("{near} If not, {otherwise}") } else { near };
+    let help = match (near != otherwise, otherwise.contains("stripped")) {
+        (true, true) => format!("{near} If not, {otherwise}"),
+        (true, false) if program.is_some_and(|image| image.dwarf().is_none()) => {
+            format!("{near} If not, it may be wholly inlined: probe its caller, or build with -g and probe a line")
+        }
+        _ => near,
+    };
     (format!("there is no function `{name}`{within}"), help)
 }
 
