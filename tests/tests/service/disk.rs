@@ -40,12 +40,13 @@ fn two_agents_hold_one_directory_to_the_budget() {
     let mut earlier = ptagent.arm(&["-p", &target.pid(), "-t", "request:latency>1ms"]);
     step(&mut target);
     earlier.finish().expect_status(0);
-    let (budget, notes) = (used() * 16 / 15 + (256 << 10), vec![b'x'; 1 << 20]);
+    let (budget, notes) = (used() * 16 / 15 + (128 << 10), vec![b'x'; 1 << 20]);
     std::fs::write(out.join("notes.txt"), &notes).unwrap();
 
     let options = ["-t", "request:latency>1ms", &format!("--max-disk={budget}B")];
     let mut agents = [watch(&ptagent, &target, &options), watch(&ptagent, &target, &options)];
-    for _ in 0..12 {
+    // Until the earlier run's snapshot has gone, and some of theirs.
+    for _ in (0..100).take_while(|_| ["0001.ptsnap", "0005.ptsnap"].iter().any(|name| out.join(name).exists())) {
         step(&mut target);
         agents.iter_mut().for_each(|agent| drop(event(agent, "snapshot")));
     }

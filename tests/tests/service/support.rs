@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use ptagent_snapshot::Snapshot;
@@ -16,15 +16,18 @@ pub fn succeed(command: &mut Command) -> String {
     Running::start(command).finish().expect_status(0).text()
 }
 
+/// Compiles the workload, with any further sources.
+pub fn compile(program: &Path, sources: &[&Path]) {
+    let mut compiler = Command::new(installed("cc"));
+    compiler.args(["-O2", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(program);
+    succeed(compiler.arg(directory().join("workloads/service/daemon.c")).args(sources));
+}
+
 pub fn daemon() -> &'static str {
-    static PATH: OnceLock<String> = OnceLock::new();
-    PATH.get_or_init(|| {
-        let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/daemon");
-        let mut compiler = Command::new(installed("cc"));
-        compiler.args(["-O2", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", path]);
-        succeed(compiler.arg(directory().join("workloads/service/daemon.c")));
-        path.into()
-    })
+    const PATH: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/daemon");
+    static COMPILED: Once = Once::new();
+    COMPILED.call_once_force(|_| compile(Path::new(PATH), &[]));
+    PATH
 }
 
 pub fn held(scenario: &str) -> Running {

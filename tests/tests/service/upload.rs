@@ -8,7 +8,7 @@ use std::process::Command;
 use ptagent_tests::{Ptagent, Recording, Running, Signal, Test, server, tests, words};
 use serde_json::Value;
 
-use crate::support::{curl, daemon, event, eventually, metric, step, stepper, watch, whole_snapshots};
+use crate::support::{compile, curl, event, eventually, metric, step, stepper, watch, whole_snapshots};
 
 pub const TESTS: &[Test] = tests![snapshots_arrive_after_an_outage_and_a_restart, no_credentials_are_looked_for];
 
@@ -52,9 +52,9 @@ fn download(directory: &str, to: &Path) -> Vec<Value> {
 fn snapshots_arrive_after_an_outage_and_a_restart() {
     let (first, second) = (pod("first", "secret"), pod("second", "secret"));
     // A program that has to go in several parts.
-    let (program, mut bytes) = (first.path("program"), std::fs::read(daemon()).unwrap());
-    bytes.resize(20 << 20, 0);
-    std::fs::copy(daemon(), &program).and_then(|_| std::fs::write(&program, bytes)).unwrap();
+    let (program, padding) = (first.path("program"), first.path("padding.c"));
+    std::fs::write(&padding, r#"__asm__(".text; .fill 16 << 20, 1, 0xcc");"#).unwrap();
+    compile(&program, &[&padding]);
     let mut target = Running::held(&[program.to_str().unwrap(), "steps"]);
     target.go();
     let once = |ptagent: &Ptagent, target: &mut Running| {
@@ -82,7 +82,8 @@ fn snapshots_arrive_after_an_outage_and_a_restart() {
     once(&pod("third", "wrong"), &mut target).expect_error(3, &["cannot upload", "403"]);
     let now = download("files/", &copy);
     assert!(
-        files.iter().all(|file| now.contains(file)) && now.iter().filter(|it| it["FileSize"] == 20 << 20).count() == 1
+        files.iter().all(|file| now.contains(file))
+            && now.iter().filter(|it| it["FileSize"].as_u64() > Some(16 << 20)).count() == 1
     );
 
     for entry in download("", &copy) {
