@@ -5,7 +5,7 @@ use ptagent_common::control::{Control, HALT_MESSAGE, Hit, MAX_PENDING_HITS, UNKN
 use ptagent_common::flight::stack;
 use zerocopy::IntoBytes;
 
-use crate::calls::Event;
+use crate::event::Event;
 use crate::flight;
 use crate::kernel::{self, Shared};
 use crate::maps::{self, HITS, setting};

@@ -5,6 +5,7 @@
 #![expect(unsafe_code, reason = "kernel helpers and map values are reached through raw pointers")]
 
 mod calls;
+mod event;
 mod flight;
 mod hit;
 mod kernel;

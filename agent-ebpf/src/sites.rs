@@ -7,7 +7,8 @@ use ptagent_common::probe::{Probe, role};
 use ptagent_common::rule::{Facts, Rule, Verdict, action, flag, reg};
 use ptagent_common::{FIRST_SIGNAL, MAX_RETURN_SITES};
 
-use crate::calls::{self, Event, conclude};
+use crate::calls::{self, conclude};
+use crate::event::Event;
 use crate::kernel::{self, Shared, read_user, register};
 use crate::maps::{self, BY_NUMBER, CALLS, REQUESTED, REQUESTS, RULES, setting};
 use crate::task::{self, Task};

@@ -20,12 +20,13 @@ mod syntax;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use code::Caller;
 pub use compile::{Compiled, Format, ValueName};
 pub use diagnostic::Diagnostic;
 pub use elf::{DebugLinks, ElfError, GoFunction, GoScope, GoTable, Image, debug_links, is_debug_file_for};
 pub use list::{Listed, list_syscalls};
 pub use parse::{parse, parse_logged, parse_site};
-pub use place::{Caller, Found, Ifunc, Placement, ProbeSite};
+pub use place::{Found, Ifunc, Placement, ProbeSite};
 pub use syntax::{Event, EventKind, Trigger};
 
 /// Bytes in a trigger's text.

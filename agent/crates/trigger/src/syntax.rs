@@ -1,12 +1,10 @@
 //! A parsed trigger, and its canonical text.
 
 use std::fmt::{self, Display};
-use std::path::Path;
 
 use ptagent_common::pattern::Piece;
 
 use crate::diagnostic::{Span, printable};
-use crate::elf::Image;
 use crate::glob::Glob;
 
 /// A checked trigger. It displays in a canonical form that parses to the same trigger.
@@ -245,27 +243,6 @@ impl Event {
 
     pub fn module(&self) -> Option<&str> {
         self.module.as_deref()
-    }
-
-    /// Whether to look for the site in this file. `libc` names `libc.so.6` and `libc-2.31.so`, but not `libcap.so`.
-    /// With no module named, an address is the executable's, and any other site can be anywhere.
-    pub fn wants_module(&self, path: &Path, image: &Image) -> bool {
-        let Some(module) = self.module() else {
-            return !matches!(self.site, Site::Address(_)) || image.is_executable();
-        };
-        let file_name = |path: &Path| path.file_name().map(|name| name.to_string_lossy().into_owned());
-        if module.contains('/') {
-            // A path to a library is often a link named after its soname, in a directory that is itself a link.
-            let module = Path::new(module);
-            return path.ends_with(module.strip_prefix(".").unwrap_or(module))
-                || image.soname().is_some_and(|soname| Some(soname) == file_name(module));
-        }
-        let glob = Glob::new(module);
-        [file_name(path), image.soname()].iter().flatten().any(|name| {
-            let is_version = |rest: &str| rest.starts_with(['.', '-']) && rest[1..].starts_with(char::is_numeric);
-            let stops_well = |rest: &str| rest.starts_with(".so") || name.contains(".so") && is_version(rest);
-            glob.matches(name) || name.strip_prefix(module).is_some_and(stops_well)
-        })
     }
 
     pub(crate) fn comparisons(&self) -> impl Iterator<Item = &Comparison> {

@@ -4,7 +4,16 @@ use rustc_hash::FxHashMap;
 
 use super::instruction::{Probing, direct_target, is_call, probing};
 use crate::elf::{Image, Slot};
-use crate::place::Caller;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub return_offset: u64,
+    pub call_offset: u64,
+    /// It calls this function itself, or its PLT stub or GOT slot.
+    pub direct: bool,
+    /// The return site can also be reached by a jump.
+    pub join: bool,
+}
 
 /// Every way in which an image's code can name one function.
 pub(crate) type Callee = Vec<Slot>;

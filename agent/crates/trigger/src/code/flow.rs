@@ -45,11 +45,11 @@ pub(crate) struct Flow {
 impl Image {
     /// The flow of the function that starts at an address.
     pub(crate) fn flow(&self, start: u64) -> Option<Arc<Flow>> {
-        if let Some(known) = lock(&self.cache.flows).get(&start) {
+        if let Some(known) = lock(&self.cache().flows).get(&start) {
             return Some(known.clone());
         }
         let flow = Arc::new(walk::function(self, start)?);
-        let mut flows = lock(&self.cache.flows);
+        let mut flows = lock(&self.cache().flows);
         if flows.len() >= CACHED_FLOWS {
             flows.clear();
         }

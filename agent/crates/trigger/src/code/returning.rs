@@ -31,11 +31,11 @@ impl Image {
             Some(Slot::Named(name)) => !never_returns(name.as_bytes()),
             // Go's runtime comes back from some calls by switching stacks.
             Some(Slot::Address(start)) if self.go_function(start).is_none() => {
-                let known = lock(&self.cache.returning).get(&(start, depth)).copied();
+                let known = lock(&self.cache().returning).get(&(start, depth)).copied();
                 known.unwrap_or_else(|| {
                     let returns = !self.symbols_at(start).any(|symbol| never_returns(symbol.name))
                         && (depth == 0 || self.finds_way_back(start, depth - 1));
-                    lock(&self.cache.returning).insert((start, depth), returns);
+                    lock(&self.cache().returning).insert((start, depth), returns);
                     returns
                 })
             }

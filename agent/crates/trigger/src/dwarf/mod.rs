@@ -54,7 +54,7 @@ impl Image {
     }
 
     pub(crate) fn dwarf(&self) -> Option<Dwarf<'_>> {
-        let store = self.dwarf.get_or_init(|| {
+        let store = self.dwarf_annex.get_or_init(|| {
             let is_unused = |id| {
                 matches!(
                     id,

@@ -9,6 +9,7 @@ mod links;
 mod symbols;
 pub(crate) mod usdt;
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -16,8 +17,6 @@ use bytes::Bytes;
 use object::elf;
 use rustc_hash::FxHashMap;
 
-use crate::code::Cache;
-use crate::dwarf;
 pub use file::ElfError;
 pub(crate) use file::{File, Section};
 pub(crate) use frames::Cfa;
@@ -37,8 +36,18 @@ pub struct Image {
     slots: OnceLock<imports::Slots>,
     go: OnceLock<Option<GoTable>>,
     stack_switcher: OnceLock<Option<&'static str>>,
-    pub(crate) dwarf: OnceLock<Option<dwarf::Store>>,
-    pub(crate) cache: Cache,
+    pub(crate) dwarf_annex: Annex,
+    pub(crate) code_annex: Annex,
+}
+
+/// Room for what one of the modules that build on this one has worked out about an image.
+#[derive(Default)]
+pub(crate) struct Annex(OnceLock<Box<dyn Any + Send + Sync>>);
+
+impl Annex {
+    pub fn get_or_init<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> &T {
+        self.0.get_or_init(|| Box::new(make())).downcast_ref().expect("an annex has one user")
+    }
 }
 
 /// The addresses of a function, or of one part of it.
@@ -61,8 +70,8 @@ impl Image {
             slots: OnceLock::new(),
             go: OnceLock::new(),
             stack_switcher: OnceLock::new(),
-            dwarf: OnceLock::new(),
-            cache: Cache::default(),
+            dwarf_annex: Annex::default(),
+            code_annex: Annex::default(),
         })
     }
 

@@ -2,6 +2,7 @@
 
 mod function;
 mod missing;
+mod module;
 mod notes;
 mod point;
 mod values;
@@ -9,7 +10,7 @@ mod values;
 use ptagent_common::MAX_RULES;
 use ptagent_common::probe::Probe;
 
-use crate::code::{Callee, Probing, probing};
+use crate::code::{Callee, Caller, Probing, probing};
 use crate::compile::Compiled;
 use crate::diagnostic::{Diagnostic, Fault, printable};
 use crate::elf::{Image, Slot};
@@ -53,16 +54,6 @@ pub struct Found {
     pub placements: Vec<Placement>,
     /// What matched and cannot be probed, each as `name: why`.
     pub skipped: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Caller {
-    pub return_offset: u64,
-    pub call_offset: u64,
-    /// It calls this function itself, or its PLT stub or GOT slot.
-    pub direct: bool,
-    /// The return site can also be reached by a jump.
-    pub join: bool,
 }
 
 /// A function whose implementation is chosen when the program is loaded.
