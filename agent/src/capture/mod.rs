@@ -91,6 +91,7 @@ impl Capture {
         }
 
         let mut blobs = Blobs::default();
+        modules.name_only(&stacks);
         for (pid, stack) in &stacks {
             stack.frames.iter().for_each(|&address| modules.need(processes[pid].mapping_at(address, stack.time)));
         }

@@ -47,7 +47,6 @@ pub struct Modules {
 
 impl Capture {
     /// Lets the work for a snapshot that does not depend on the hit begin. It is cheap enough to call at every tick.
-    #[expect(dead_code, reason = "the recording loop does not call it yet")]
     pub fn prepare(directory: &Path, max_disk: u64, processes: &Processes) {
         ahead::offer(directory, max_disk, processes);
     }
@@ -74,7 +73,6 @@ impl Modules {
     }
 
     /// Keeps the names of generated code to those of these stacks, each with its pid, unless there is a trace.
-    #[expect(dead_code, reason = "the making of a snapshot does not call it yet")]
     pub fn name_only(&mut self, stacks: &[(u32, snapshot::Stack)]) {
         stacks.iter().for_each(|(pid, stack)| self.addresses.entry(*pid).or_default().extend(&stack.frames));
     }

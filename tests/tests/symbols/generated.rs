@@ -32,7 +32,7 @@ fn a_map_under_the_containers_pid_and_tmp() {
     let lab = Lab::with_app("");
     let caught = lab.catch(TRIGGER, &contained("exec ./app jit"));
     let maps = maps(&lab, caught.expect(NAMED));
-    assert!(maps.contains("outer one") && !maps.contains("discarded"), "{maps}");
+    assert!(maps.contains("outer one") && !maps.contains("discarded") && !maps.contains("never_ran"), "{maps}");
 }
 
 fn a_map_is_believed_only_of_the_targets_own_user() {

@@ -11,6 +11,7 @@ use crate::lab::{Lab, TRIGGER};
 pub const TESTS: &[Test] = tests![
     the_same_report_unprivileged_with_the_programs_gone,
     a_shared_file_that_is_lost_or_damaged_is_stored_again,
+    copies_made_ahead_of_a_hit_are_used_or_vanish,
     unneeded_debug_data_is_not_stored,
     a_secret_is_nowhere_in_the_output,
 ];
@@ -59,6 +60,21 @@ fn a_shared_file_that_is_lost_or_damaged_is_stored_again() {
     let second = lab.read("out/0002.ptsnap");
     assert_eq!(second.errors, "");
     second.expect("_start;__libc_start_main").expect_dwarf();
+}
+
+fn copies_made_ahead_of_a_hit_are_used_or_vanish() {
+    let lab = Lab::with_app("");
+    let mut target = lab.hold(RUN);
+    let mut agent = lab.0.arm(&["-p", &target.pid(), "--trigger", TRIGGER]);
+    // Files are copied one by one, so with two under way the first, the program's, is finished.
+    let drafts = format!("find /proc/{}/fd -lname '*/ptagent-out/#*' -exec stat -Lc %i {{}} +", agent.pid());
+    let drafts = lab.shell(&format!("until [ $({drafts} | wc -l) -ge 2 ]; do sleep 0.05; done; {drafts}")).lines;
+    assert_eq!(lab.shell("find ptagent-out -type f").text(), "");
+    target.go();
+    agent.finish().expect_status(0);
+    lab.read("ptagent-out/0001.ptsnap").expect_dwarf();
+    let stored = lab.shell("stat -c %i ptagent-out/files/*").lines;
+    assert!(stored.iter().any(|inode| drafts.contains(inode)), "{stored:?} has none of {drafts:?}");
 }
 
 fn unneeded_debug_data_is_not_stored() {

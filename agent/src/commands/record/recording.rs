@@ -151,6 +151,7 @@ impl Recording {
             sys::heap::release_free_memory();
         }
         self.origins.forget_all_but(&session.targets.processes);
+        Capture::prepare(&self.args.output, self.args.max_disk, &session.targets.processes);
         if !self.has_dropped_results && console::dropped() > 0 {
             self.has_dropped_results = true;
             log::warn!("standard output is closed or not being read; snapshots are still saved");

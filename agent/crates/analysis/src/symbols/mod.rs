@@ -2,9 +2,6 @@
 //! for the places whose lines are asked for.
 
 mod frame;
-#[path = "../../../trigger/src/elf/go_table.rs"]
-#[expect(dead_code, reason = "the rest of it is for placing probes and for unwinding")]
-mod go_table;
 mod index;
 mod layout;
 mod names;

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use bytes::Bytes;
 use ptagent_snapshot::{BlobId, Module, ModuleKind, Snapshot};
+use ptagent_trigger::GoTable;
 use rustc_hash::FxHashMap;
 
-use super::go_table::GoTable;
 use super::index::Index;
 use super::layout::{Layout, has_absurd_section, has_dwarf};
 use super::{Frame, FrameId, Function};
