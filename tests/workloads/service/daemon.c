@@ -55,28 +55,30 @@ static void *call_once(void *unused) {
     return unused;
 }
 
-/* Makes slow calls in a new thread and a new process, and then a burst of calls that take no time. */
-static void *churn_until_end(void *pause) {
-    while (!ended) {
+/* Makes slow calls in a new thread and a new process, and then a burst of calls that take no time. It keeps its pace on a
+ * busy machine, so that what the agent has to remember stays the same. */
+static void *churn_until_end(void *period) {
+    for (uint64_t round = 1, began = now(); !ended; round++) {
         pthread_t thread;
         pid_t child = fork();
         if (!child) {
             call_once(NULL);
-            if (getpid() % 4 == 0) execl("/bin/true", "true", (char *)NULL);
+            if (round % 4 == 0) execl("/bin/true", "true", (char *)NULL);
             _exit(0);
         }
         pthread_create(&thread, NULL, call_once, NULL);
         pthread_join(thread, NULL);
         int status = 0;
         if (waitpid(child, &status, 0) != child || status) abort();
-        nap((uintptr_t)pause);
+        nap((uintptr_t)period / 3);
         for (int call = 0; call < 200; call++) other();
-        nap((uintptr_t)pause);
+        uint64_t due = began + round * (uintptr_t)period, time = now();
+        nap(due > time ? due - time : 0);
     }
     return NULL;
 }
 
-static void churns(void) { beside(churn_until_end, 20 * MS); }
+static void churns(void) { beside(churn_until_end, 125 * MS); }
 
 /* It is gone the moment its slow call returns. */
 static void dies(void) {
