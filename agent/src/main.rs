@@ -33,6 +33,7 @@ use cli::{Cli, Command};
 use exit::Status;
 
 fn main() -> ExitCode {
+    bpf::loader::prepare();
     let cli = Cli::load().unwrap_or_else(|error| error.exit());
     console::init(cli.verbose);
     sys::use_built_in_name_lookup();

@@ -45,6 +45,10 @@ pub fn server(program: &str) -> PathBuf {
     Path::new(&directory.unwrap_or_default()).join(program)
 }
 
+pub fn kernel_is(prefix: &str) -> bool {
+    std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with(prefix)
+}
+
 pub fn in_vm() -> bool {
     std::env::var_os("TEST_VM").is_some()
 }

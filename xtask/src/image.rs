@@ -47,7 +47,10 @@ fn build_as(workspace: &Workspace, ptagent: &Path, tag: &str) -> Result<PathBuf>
     let (sh, storage) = (workspace.shell()?, Scratch::new()?);
     let (context, archive) = (sh.create_dir(workspace.target.join("image"))?, workspace.target.join("image.tar"));
     sh.copy_file(CA_ROOTS, &context).context("the image needs the CA roots; install ca-certificates")?;
-    cmd!(sh, "objcopy --strip-all {ptagent} {context}/ptagent").quiet().run()?;
+    // `doctor --self-test` finds its workload by name.
+    cmd!(sh, "objcopy --strip-all --wildcard --keep-symbol=*self_test*known_* {ptagent} {context}/ptagent")
+        .quiet()
+        .run()?;
 
     let build = host::as_root(&sh)?.args(["unshare", "--mount", "sh", "-ec", BUILD]).arg(storage.path()).arg(tag);
     let status = Command::from(build.arg(context)).stdout(File::create(&archive)?).status()?;

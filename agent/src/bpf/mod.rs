@@ -1,6 +1,7 @@
 //! Loads the eBPF object, and gives the rest of the agent its maps and programs.
 
 mod counters;
+pub mod loader;
 pub mod offsets;
 mod programs;
 pub mod rings;
@@ -10,8 +11,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
+use aya::Ebpf;
 use aya::maps::{Array, HashMap, Map, MapData, RingBuf};
-use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use perf_event::Builder;
 use ptagent_common::call::{BUCKETS, Bucket, Call, CallKey};
@@ -91,10 +92,8 @@ pub struct Kernel {
 impl Kernel {
     pub fn load(needs: Needs) -> Result<(Self, Channels)> {
         let cpus = if needs.recording { crate::host::online_cpus()?.len() as u32 } else { 0 };
-        // Each reads the kernel's BTF.
-        let (offsets, mut loader) = both(offsets::read, EbpfLoader::new);
         let settings = Settings {
-            offsets: offsets?,
+            offsets: offsets::read()?,
             sched_records: (cpus.next_power_of_two() << 15).min(1 << 20),
             stack_records: if needs.recording { (cpus.next_power_of_two() * 64).clamp(1024, 4096) } else { 8 },
             rules_per_number: needs.numbered.min(MAX_RULES_PER_NUMBER) as u32,
@@ -107,7 +106,7 @@ impl Kernel {
             never: 0,
         };
         let shards = needs.triggers.max(1) as u32 * SHARDS;
-        let mut ebpf = loader
+        let mut ebpf = loader::take()
             .btf(None)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .map_max_entries("STATS", shards)

@@ -110,7 +110,15 @@ fn sigkill_leaves_a_command_running() {
 /// Two runs of one program on one CPU would overwrite each other's variables there, and the kernel would fault.
 fn programs_that_can_be_preempted_share_no_stack() {
     let (ptagent, target) = (Ptagent::software(), Running::held(&[&workload("stall"), "sleeps"]));
-    let agent = ptagent.arm(&["-p", &target.pid(), "-t", "func:stuck>1s && arg0==1", "-t", "syscall:fsync:ret<0"]);
+    let agent = ptagent.arm(&[
+        "-p",
+        &target.pid(),
+        "-t",
+        "func:latency>1s && arg0==1",
+        "--timing=lazy",
+        "-t",
+        "syscall:fsync:ret<0",
+    ]);
     let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", agent.pid())).unwrap();
     let described = String::from_iter(descriptors.filter_map(|entry| std::fs::read_to_string(entry.ok()?.path()).ok()));
     let ids = described.lines().filter_map(|line| line.strip_prefix("prog_id:\t"));
@@ -119,8 +127,8 @@ fn programs_that_can_be_preempted_share_no_stack() {
     for name in ["probe", "run_command", "sys_enter", "sys_exit"] {
         assert!(!programs.figures(name).contains(&1), "{name} in {programs:#?}");
     }
-    // The others run with preemption off, and show that a stack of its own would be noticed.
+    // This one runs with preemption off, and shows that a stack of its own would be noticed.
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     let version = Vec::from_iter(release.split(['.', '-']).take(2).map(|part| part.parse::<u32>().unwrap()));
-    assert_eq!(programs.lines.iter().any(|line| line.ends_with(" 1")), version >= vec![6, 13], "{programs:#?}");
+    assert_eq!(programs.figures("lazy_exit") == [1], version >= vec![6, 13], "{programs:#?}");
 }

@@ -11,21 +11,26 @@ mod names;
 mod options;
 mod targets;
 
-use ptagent_tests::{in_vm, require, run_suite};
+use ptagent_tests::{in_vm, kernel_is, require, run_suite};
 
 fn main() {
     let mut modules = vec![
         blame::TESTS,
         examples::TESTS,
         conditions::TESTS,
-        names::TESTS,
         harm::TESTS,
         targets::TESTS,
-        options::TESTS,
         commands::TESTS,
-        bad_input::TESTS,
         accuracy::TESTS,
     ];
+    // What depends little on the kernel is shared out among the guests, which are slow.
+    let is_shared_out = in_vm() && std::env::var_os("TEST_EVERYTHING").is_none();
+    if !is_shared_out || kernel_is("6.1.") {
+        modules.push(options::TESTS);
+    }
+    if !is_shared_out || !kernel_is("6.1.") {
+        modules.extend([names::TESTS, bad_input::TESTS]);
+    }
     if !in_vm() {
         modules.extend([blame::WITH_HOST_TOOLS, names::WITH_HOST_TOOLS]);
     }

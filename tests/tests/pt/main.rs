@@ -7,7 +7,7 @@ mod programs;
 mod stacks;
 mod truth;
 
-use ptagent_tests::{require, run_suite};
+use ptagent_tests::{kernel_is, require, run_suite};
 
 fn main() {
     let modules = match std::env::var("TEST_VPT").unwrap_or_default().as_str() {
@@ -21,8 +21,4 @@ fn main() {
     run_suite(&modules, || {
         require(std::env::var_os("TEST_TRUTH").is_some(), "it needs the emulated PT unit; use `cargo xtask test`")
     });
-}
-
-fn kernel_is(prefix: &str) -> bool {
-    std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with(prefix)
 }

@@ -54,6 +54,8 @@ fn a_shared_file_that_is_lost_or_damaged_is_stored_again() {
     lab.shell("cd out/files; rm $(ls -S | head -n 1); for file in *; do printf x | dd of=$file bs=1 seek=9 conv=notrunc; done");
     for _ in 0..2 {
         target.wait_for("ready");
+        // After an exec, the probes take a moment.
+        std::thread::sleep(std::time::Duration::from_millis(500));
         target.go();
     }
     agent.finish().expect_status(0);

@@ -10,7 +10,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use xshell::{Cmd, cmd};
+use xshell::cmd;
 
 use self::tally::Tally;
 use crate::host::{self, variable};
@@ -18,8 +18,9 @@ use crate::vm::{self, Job, Kernel, Machine};
 use crate::workspace::{Workspace, artifacts};
 use crate::{image, perfetto, servers};
 
-/// The test binaries of `ptagent-tests` that run on the host.
-const ON_HOST: &[&str] = &["offline", "live", "causes", "symbols", "formats", "service", "sidecar"];
+/// The test binaries of `ptagent-tests` that need the host to themselves, and those that can share it with a guest.
+const ALONE_ON_HOST: &[&str] = &["offline", "live", "causes"];
+const ON_HOST: &[&str] = &["service", "sidecar", "symbols", "formats"];
 
 /// Those that run in the virtual machine, booted once for each kernel. The longest come first.
 const IN_VM: &[VmSuite] = &[
@@ -29,8 +30,9 @@ const IN_VM: &[VmSuite] = &[
     VmSuite { binary: "pt", kernels: &[Kernel::V6_12], truth: true, vpt: Some("ovf_every=20000") },
 ];
 
+const LONG_BOOTS: usize = 4;
 /// In seconds.
-const BOOT_TIMEOUT: u32 = 1200;
+const BOOT_TIMEOUT: u32 = 800;
 
 struct VmSuite {
     binary: &'static str,
@@ -83,21 +85,19 @@ fn run_suites(workspace: &Workspace, args: &Args, tally: &mut Tally) -> Result<(
     let unit = cmd!(sh, "cargo test --no-fail-fast --workspace --exclude ptagent-tests --exclude ptagent-ebpf");
     tally.run("unit", |output| stream(unit.arg("--").args(filter).env("TEST_PERFETTO", &engine), output));
 
-    for &binary in ON_HOST {
-        let environment = [
-            variable("TEST_PTAGENT", &ptagent),
-            variable("TEST_PERFETTO", &engine),
-            variable("TEST_SERVERS", &servers),
-            variable("TEST_IMAGE", &image),
-        ];
-        tally.run(binary, |output| stream(host::as_root(sh)?.args(environment).args(command(binary)?), output));
+    let environment = [
+        variable("TEST_PTAGENT", &ptagent),
+        variable("TEST_PERFETTO", &engine),
+        variable("TEST_SERVERS", &servers),
+        variable("TEST_IMAGE", &image),
+    ];
+    let on_host = |binary| anyhow::Ok(Command::from(host::as_root(sh)?.args(&environment).args(command(binary)?)));
+    for &binary in ALONE_ON_HOST {
+        tally.run(binary, |output| stream(on_host(binary)?, output));
     }
-    if args.host_only {
-        return Ok(());
-    }
-    let mut boots = Vec::new();
+    let mut suites = Vec::<(String, Suite)>::new();
     for &VmSuite { binary, kernels, truth, vpt } in IN_VM {
-        for &kernel in kernels.iter().filter(|kernel| args.kernel.contains(kernel)) {
+        for &kernel in kernels.iter().filter(|kernel| !args.host_only && args.kernel.contains(kernel)) {
             let machine =
                 Machine { kernel, truth, vpt: vpt.map(String::from), timeout: BOOT_TIMEOUT, ..Machine::DEFAULT };
             let environment = [
@@ -108,23 +108,33 @@ fn run_suites(workspace: &Workspace, args: &Args, tally: &mut Tally) -> Result<(
             let environment = environment.map(|(name, value)| variable(name, value)).into();
             let options = vpt.map(|options| format!(" with {options}")).unwrap_or_default();
             let job = Job { command: command(binary)?, directory: workspace.root.clone(), environment };
-            boots.push((format!("{binary} on Linux {}{options}", kernel.version()), machine, job));
+            let name = format!("{binary} on Linux {}{options}", kernel.version());
+            suites.push((name, Box::new(move |output| machine.run(workspace, &job, output))));
         }
     }
-    run_boots(workspace, boots, tally);
+    // They are about as long as the guests' shorter runs, which fill in after them.
+    let place = suites.len().min(LONG_BOOTS);
+    for &binary in ON_HOST.iter().rev() {
+        let command = on_host(binary)?;
+        suites.insert(place, (binary.into(), Box::new(|output| stream(command, output))));
+    }
+    run_side_by_side(suites, tally);
     Ok(())
 }
 
-/// A guest keeps about one CPU busy, so one runs for each. Their output is shown as each ends.
-fn run_boots(workspace: &Workspace, boots: Vec<(String, Machine, Job)>, tally: &mut Tally) {
-    let (boots, tally) = (Mutex::new(boots.into_iter()), Mutex::new(tally));
-    let next = || boots.lock().expect("no holder panics").next();
+/// Writes its standard output to its argument, and returns its exit status.
+type Suite<'a> = Box<dyn FnOnce(&mut Vec<u8>) -> Result<u8> + Send + 'a>;
+
+/// A suite keeps about one CPU busy, so one runs for each. Their output is shown as each ends.
+fn run_side_by_side(suites: Vec<(String, Suite)>, tally: &mut Tally) {
+    let (suites, tally) = (Mutex::new(suites.into_iter()), Mutex::new(tally));
+    let next = || suites.lock().expect("no holder panics").next();
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {
-                while let Some((name, machine, job)) = next() {
+                while let Some((name, suite)) = next() {
                     let mut printed = Vec::new();
-                    let status = machine.run(workspace, &job, &mut printed);
+                    let status = suite(&mut printed);
                     tally.lock().expect("no holder panics").run(&name, |output| {
                         output.write_all(&printed).map_or_else(|error| Err(error.into()), |()| status)
                     });
@@ -135,8 +145,8 @@ fn run_boots(workspace: &Workspace, boots: Vec<(String, Machine, Job)>, tally: &
 }
 
 /// Runs `command`, copying its standard output to `output`, and returns its exit status.
-fn stream(command: Cmd, output: &mut dyn Write) -> Result<u8> {
-    let mut child = Command::from(command).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+fn stream(command: impl Into<Command>, output: &mut dyn Write) -> Result<u8> {
+    let mut child = command.into().stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
     io::copy(&mut child.stdout.take().context("no pipe to the tests")?, output)?;
     Ok(host::exit_status(child.wait()?))
 }
