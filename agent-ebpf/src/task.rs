@@ -2,7 +2,6 @@
 
 use aya_ebpf::helpers::generated::{bpf_get_current_pid_tgid, bpf_get_current_task};
 use aya_ebpf::programs::RawTracePointContext;
-use ptagent_common::MAX_PROCESSES;
 use ptagent_common::flight::party;
 use zerocopy::FromBytes;
 
@@ -186,6 +185,7 @@ pub fn inherit(context: &RawTracePointContext, child: Task) {
     if current().is_none() {
         let _ = TARGETS.remove(child.pid);
     } else if TARGETS.insert(child.pid, 1, 0).is_err() {
-        aya_log_ebpf::warn!(context, "pid {} is not watched: the limit is {} processes", child.pid, MAX_PROCESSES);
+        // With no arguments, each of which would take the verifier milliseconds.
+        aya_log_ebpf::warn!(context, "a new process is not watched: there are too many; choose a smaller target");
     }
 }
