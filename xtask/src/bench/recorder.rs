@@ -52,7 +52,18 @@ pub fn run(workspace: &Workspace, ptagent: &Path) -> Result<()> {
     let rig = Rig { sh, scratch, program };
     let mut tools = [Command::new("env"), Command::new(ptagent), image.host_command("perf")];
     tools[1].args(["--json", "--recorder=software", "--count=0", "--cooldown=0s", "--trigger=func:latency>5ms"]);
-    tools[2].args(["record", "--quiet", "--no-buildid", "-e", "cpu-clock", "-F", "10000", "--call-graph", "dwarf"]);
+    tools[2].args([
+        "record",
+        "--quiet",
+        "--output=perf.data",
+        "--no-buildid",
+        "-e",
+        "cpu-clock",
+        "-F",
+        "10000",
+        "--call-graph",
+        "dwarf",
+    ]);
 
     let mut rows = Vec::new();
     for (scenario, label) in [("computes", "a thread that computes"), ("switches", "two threads that take turns")] {
