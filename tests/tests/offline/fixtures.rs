@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 pub const TESTS: &[Test] = tests![
     version_1_software,
     version_1_pt,
+    version_1_with_timed_calls_and_wakers,
     perfetto_finds_the_traced_call_with_its_duration_and_nesting,
     a_bundle_is_the_same_snapshot,
     a_snapshot_opens_for_any_user,
@@ -50,6 +51,12 @@ fn check_slow_call(file: &str, recorder: &str) -> Value {
 
 fn version_1_software() {
     assert!(function(&check_slow_call("v1-software.ptsnap", "software"), "wait_for_reply")["calls"].is_null());
+}
+
+fn version_1_with_timed_calls_and_wakers() {
+    let report = check_slow_call("v1-calls.ptsnap", "software");
+    assert_eq!(["crunch", "wait_for_reply"].map(|name| number(&function(&report, name)["calls"])), [1, 1]);
+    assert!(report["cause"]["party"]["kind"] == "kernel" && report["page_faults"] == 2, "{report}");
 }
 
 fn version_1_pt() {

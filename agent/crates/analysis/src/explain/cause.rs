@@ -1,5 +1,7 @@
 //! What kind of time a stretch of a thread had most of, and where.
 
+use std::mem::{Discriminant, discriminant};
+
 use rustc_hash::FxHashMap;
 
 use crate::recording::Recording;
@@ -42,8 +44,20 @@ fn kind_of(frame: Option<Frame>) -> Kind {
     }
 }
 
+/// There is none for time that was not recorded.
+fn state_of(kind: Kind) -> Option<Discriminant<State>> {
+    let state = match kind {
+        Some(Activity::Unrecorded) => return None,
+        Some(Activity::OffCpu(State::Throttled) | Activity::Queued) => State::Runnable,
+        Some(Activity::OffCpu(state)) => state,
+        Some(Activity::Parked) => State::Blocked(Cause::Preempted),
+        _ => State::Running,
+    };
+    Some(discriminant(&state))
+}
+
 impl Chief {
-    /// Time that was not recorded is chief only if there is no other.
+    /// The longest kind within the longest of the three states. Time that was not recorded is chief only if there is no other.
     pub fn of(recording: &Recording, tree: &Tree, root: NodeId) -> Option<Self> {
         let kind_at = |id: NodeId| kind_of(tree.nodes[id].frame.map(|frame| recording.symbols.frame(frame)));
         let own = |id: NodeId| tree.nodes[id].own + tree.nodes[id].pruned;
@@ -55,7 +69,9 @@ impl Chief {
                 None => kinds.push((kind, own(id))),
             }
         }
-        let (kind, time) = kinds.into_iter().max_by_key(|&(kind, time)| (kind != Some(Activity::Unrecorded), time))?;
+        let in_state = |kind| kinds.iter().filter(|it| state_of(it.0) == state_of(kind)).map(|it| it.1).sum::<u64>();
+        let &(kind, time) =
+            kinds.iter().max_by_key(|&&(kind, time)| (state_of(kind).is_some(), in_state(kind), time))?;
 
         let mut weights = FxHashMap::<NodeId, u64>::default();
         for &(id, its_kind) in nodes.iter().rev() {

@@ -131,6 +131,15 @@ fn a_sample_in_the_kernel_is_in_a_fault_only_if_the_count_then_rises() {
 }
 
 #[test]
+fn the_cause_is_in_the_longest_state_however_that_is_divided() {
+    let sched = [(1000, Run), (8000, Preempt), (12_000, Run)];
+    let mut snapshot = recording(&sched, &[(3000, Sample, "f g"), (7400, Sample, "f h")]);
+    snapshot.records.stacks[1].in_kernel = true;
+    let cause = &report(&snapshot)["cause"];
+    assert!(cause["kind"] == "code" && cause["ns"] == 3200, "{cause}");
+}
+
+#[test]
 fn timed_calls_have_their_own_bounds_and_only_their_own_samples() {
     let stacks = [(2500, Sample, "main f"), (5000, Sample, "main f g h slow"), (12_000, Hit, "main f")];
     let mut snapshot = recording(&[(1000, Run)], &stacks);
