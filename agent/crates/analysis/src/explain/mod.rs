@@ -147,7 +147,10 @@ impl<'a> Findings<'a> {
         let mut calls = TreeBuilder::new(recording);
         goroutine::replay(recording, trigger, call, &mut calls);
         let (tree, outcome) = (calls.finish(), Outcome { uncovered: 0, is_one_call: true });
-        Some(Self { recording, contrasts: usual::contrasts(recording, &tree), tree, outcome, waker: None, roams: true })
+        let contrasts = usual::contrasts(recording, &tree);
+        let mut findings = Self { recording, contrasts, tree, outcome, waker: None, roams: true };
+        findings.outcome.uncovered = findings.sum(findings.tree.trigger?, |it| it == Activity::Unrecorded).1;
+        Some(findings)
     }
 
     /// Whether the call left its thread and could not be followed, so that the tree may be of other work.
@@ -163,7 +166,14 @@ impl<'a> Findings<'a> {
         let blocked = time(|it| matches!(it, Activity::Parked | Activity::OffCpu(State::Blocked(_))));
         let throttled = time(|it| it == Activity::OffCpu(State::Throttled));
         let runnable = throttled + time(|it| matches!(it, Activity::Queued | Activity::OffCpu(State::Runnable)));
-        Shares { on_cpu: self.tree.nodes[call].total - blocked - runnable, runnable, throttled, blocked, unknown: 0 }
+        let unknown = self.outcome.uncovered;
+        Shares {
+            on_cpu: self.tree.nodes[call].total - blocked - runnable - unknown,
+            runnable,
+            throttled,
+            blocked,
+            unknown,
+        }
     }
 
     fn is_traced(&self) -> bool {

@@ -21,15 +21,23 @@ struct Piece<'a> {
     leaf: Option<Activity>,
 }
 
-fn stacks<'a>(recording: &Recording<'a>, call: &Range<u64>) -> impl Iterator<Item = &'a Stack> {
-    recording.snapshot.records.stacks.iter().filter(|stack| stack.of_goroutine && call.contains(&stack.time))
+fn stacks<'a>(recording: &Recording<'a>, call: Range<u64>) -> impl Iterator<Item = &'a Stack> {
+    recording.snapshot.records.stacks.iter().filter(move |stack| stack.of_goroutine && call.contains(&stack.time))
 }
 
-/// Whether the call is a goroutine's, and one that did not stay on its thread.
+fn is_look(stack: &&Stack) -> bool {
+    matches!(stack.kind(), StackKind::Parked | StackKind::Scheduled)
+}
+
+/// Whether the call is a goroutine's, and one that did not stay on its thread. With no look at it, a sign of that is that
+/// the thread waited outside it.
 pub fn roams(recording: &Recording) -> bool {
-    recording.timed().is_some_and(|(trigger, call)| {
-        stacks(recording, &call).any(|stack| trigger.hit.start_tid.is_some() || stack.kind() == StackKind::Parked)
-    })
+    let Some((trigger, call)) = recording.timed() else { return false };
+    let own = || stacks(recording, call.start..call.end.saturating_add(1));
+    let waits = || recording.threads[trigger.thread].stacks_in(call.clone(), StackKind::Wait);
+    let has_strayed = || !own().any(|stack| is_look(&stack)) && waits().any(|wait| !wait.of_goroutine);
+    own().any(|stack| stack.kind() == StackKind::Parked)
+        || own().next().is_some() && (trigger.hit.start_tid.is_some() || has_strayed())
 }
 
 fn pieces<'a>(recording: &Recording<'a>, call: &Range<u64>) -> Vec<Piece<'a>> {
@@ -58,8 +66,8 @@ fn pieces<'a>(recording: &Recording<'a>, call: &Range<u64>) -> Vec<Piece<'a>> {
 
 /// Replays only the call, as if it had all been on the thread where it fired.
 pub fn replay(recording: &Recording, trigger: &Trigger, call: Range<u64>, sink: &mut impl Sink) {
-    let is_look = |stack: &&Stack| matches!(stack.kind(), StackKind::Parked | StackKind::Scheduled);
-    let looks = Vec::from_iter(stacks(recording, &call).filter(is_look));
+    let looks = Vec::from_iter(stacks(recording, call.clone()).filter(is_look));
+    let unparked = if looks.is_empty() { Activity::Unrecorded } else { Activity::Unsampled };
     let (mut painter, mut counted) = (Painter::new(recording, trigger.thread, sink), rustc_hash::FxHashSet::default());
     let mut paint = |time: Range<u64>, stack: Option<&Stack>, leaf: Option<Activity>| {
         let mut spans =
@@ -81,11 +89,7 @@ pub fn replay(recording: &Recording, trigger: &Trigger, call: Range<u64>, sink: 
             let nearest = if bound(next).is_some_and(|bound| bound <= now) { next } else { next.saturating_sub(1) };
             let end = bound(nearest + 1).unwrap_or(until).clamp(now + 1, until);
             let parked = looks.get(nearest).copied().filter(|look| look.kind() == StackKind::Parked);
-            paint(
-                now..end,
-                parked,
-                Some(parked.map_or(Activity::Unsampled, |look| off_thread(recording, trigger, look))),
-            );
+            paint(now..end, parked, Some(parked.map_or(unparked, |look| off_thread(recording, trigger, look))));
             now = end;
         }
         if let Some(Piece { time, stack, leaf }) = piece.filter(|piece| piece.time.end > now) {

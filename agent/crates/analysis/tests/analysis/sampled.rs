@@ -140,6 +140,23 @@ fn the_cause_is_in_the_longest_state_however_that_is_divided() {
 }
 
 #[test]
+fn a_goroutine_is_charged_with_none_of_its_threads_other_work() {
+    let sched = [(1000, Run), (4000, Block), (11_000, Run)];
+    for (look, row, field) in [
+        (Some((6000, StackKind::Parked, "main f g")), "[waiting for Go's scheduler]", "runnable_ns"),
+        (None, "[not recorded]", "unknown_ns"),
+    ] {
+        let stacks = [(3000, Sample, "main f h"), (4000, Wait, "slow")].into_iter().chain(look);
+        let mut snapshot = recording(&sched, &Vec::from_iter(stacks.chain([(12_000, Hit, "main f")])));
+        snapshot.records.stacks.iter_mut().for_each(|stack| stack.of_goroutine = stack.time != 4000);
+        let report = report(&snapshot);
+        assert!(report["follows"] == "goroutine" && report[field] == 7000 && report["on_cpu_ns"] == 3000, "{report}");
+        let text = text(&snapshot);
+        assert!(text.contains(row) && !text.contains("slow"), "{text}");
+    }
+}
+
+#[test]
 fn timed_calls_have_their_own_bounds_and_only_their_own_samples() {
     let stacks = [(2500, Sample, "main f"), (5000, Sample, "main f g h slow"), (12_000, Hit, "main f")];
     let mut snapshot = recording(&[(1000, Run)], &stacks);
