@@ -4,18 +4,19 @@
 mod contents;
 mod debuginfod;
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use ptagent_trigger::{DebugLinks, Image, debug_links, is_debug_file_for};
 use rustc_hash::FxHashMap;
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 
 pub use self::contents::{Contents, Stored};
 use self::debuginfod::Debuginfod;
@@ -54,7 +55,7 @@ pub struct Root {
 impl Root {
     pub fn of(pid: u32) -> io::Result<Self> {
         let root = rustix::fs::open(format!("/proc/{pid}/root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { directory: Arc::new(root), opener: Identity::of(pid) })
+        Ok(Self { directory: share_directory(root)?, opener: Identity::of(pid) })
     }
 
     /// Who the process with this root is or, if it has ended, was.
@@ -67,6 +68,21 @@ impl Root {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         reopen(&rustix::fs::openat2(&self.directory, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?.into())
     }
+}
+
+/// Ended processes are remembered for a while, so a descriptor for each would grow with the rate of execs.
+fn share_directory(directory: OwnedFd) -> io::Result<Arc<OwnedFd>> {
+    /// By mount, device and inode, none of which is reused while the directory is open.
+    static OPEN: Mutex<BTreeMap<(u64, u32, u64), Weak<OwnedFd>>> = Mutex::new(BTreeMap::new());
+    let about = rustix::fs::statx(&directory, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO)?;
+    let (key, mut open) =
+        ((about.stx_mnt_id, about.stx_dev_minor, about.stx_ino), OPEN.lock().expect("no holder panics"));
+    Ok(open.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+        let directory = Arc::new(directory);
+        open.retain(|_, other| other.strong_count() > 0);
+        open.insert(key, Arc::downgrade(&directory));
+        directory
+    }))
 }
 
 fn shares_mounts(pid: u32) -> bool {
