@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::{Ptagent, Recording, Running, Signal, installed};
+use crate::{Ptagent, Recording, Running, installed};
 
 /// Has a server that is already running serve thousands of quick commands and then one slow one, which sorts a
 /// list of so many items, and returns the snapshot of that.
@@ -32,7 +32,6 @@ pub fn catch_slow_command(ptagent: &Ptagent, items: u32, threshold: &str) -> Val
     let mut agent = ptagent.arm(&["-p", &server.pid(), "--buffer=64MiB", "--trigger", trigger]);
     (0..30).for_each(|_| send("INCR counter", 100));
     send("SORT list ALPHA STORE sorted", 1);
-    agent.signal(Signal::TERM);
     let mut recording = Recording::of(&mut agent);
     recording.expect_hits(1);
     assert!(recording.count("calls") > 3000, "{recording:#?}");

@@ -67,6 +67,8 @@ pub struct Uprobes {
     multi: bool,
     lazy_exit: (Source, OnceLock<Option<OwnedFd>>),
     btf: OwnedFd,
+    /// The descriptors that its instructions name.
+    _maps: Vec<OwnedFd>,
 }
 
 struct Source {
@@ -90,27 +92,28 @@ impl Source {
 impl Uprobes {
     /// The kind of link must be named when a program is loaded, which aya cannot do. So this relocates a second copy
     /// of the object against the maps that aya made.
-    pub fn relocate(ebpf: &Ebpf) -> Result<(Object, OwnedFd)> {
+    pub fn relocate(ebpf: &Ebpf) -> Result<(Object, OwnedFd, Vec<OwnedFd>)> {
         let mut object = Object::parse(OBJECT)?;
         let features = aya::features().btf().with_context(|| refused(PROGRAM))?;
         let btf = object.fixup_and_sanitize_btf(features)?.context("the eBPF object has no BTF")?;
         let btf = bpf::load_btf(&btf.to_bytes()).with_context(|| refused(PROGRAM))?;
         let sections = object.functions.keys().map(|&(section, _)| section).collect();
         let maps = std::mem::take(&mut object.maps);
-        let maps = maps.iter().map(|(name, map)| Ok((name.as_str(), map_fd(ebpf, name)?.as_raw_fd(), map)));
-        object.relocate_maps(maps.collect::<Result<Vec<_>>>()?.into_iter(), &sections)?;
+        let fds = maps.keys().map(|name| Ok(map_fd(ebpf, name)?.try_clone_to_owned()?)).collect::<Result<Vec<_>>>()?;
+        let maps = maps.iter().zip(&fds).map(|((name, map), fd)| (name.as_str(), fd.as_raw_fd(), map));
+        object.relocate_maps(maps, &sections)?;
         object.relocate_calls(&sections)?;
-        Ok((object, btf))
+        Ok((object, btf, fds))
     }
 
-    pub fn load((object, btf): (Object, OwnedFd)) -> Result<Self> {
+    pub fn load((object, btf, _maps): (Object, OwnedFd, Vec<OwnedFd>)) -> Result<Self> {
         let source = |name| {
             let program = &object.programs[name];
             Source { function: object.functions[&program.function_key()].clone(), license: program.license.clone() }
         };
         let multi = host::has_uprobe_multi();
         let program = source(PROGRAM).load(&btf, ProgramKind::Uprobe { multi }).with_context(|| refused(PROGRAM))?;
-        Ok(Self { program, multi, lazy_exit: (source(LAZY_EXIT), OnceLock::new()), btf })
+        Ok(Self { program, multi, lazy_exit: (source(LAZY_EXIT), OnceLock::new()), btf, _maps })
     }
 
     /// The program for breakpoints. Most runs never need it, so it is loaded at its first use.

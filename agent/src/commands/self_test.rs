@@ -43,16 +43,17 @@ fn known_nap() -> Duration {
 }
 
 #[inline(never)]
-fn known_call() -> Duration {
+fn known_call() -> [Duration; 2] {
     black_box(known_tree(black_box(DEPTH)));
     (0..LEAF_CALLS).fold(0, |sum, _| black_box(known_leaf as fn(u64) -> u64)(sum));
     known_spin();
-    black_box(known_nap())
+    let began = Instant::now();
+    [known_nap(), began.elapsed()]
 }
 
-/// Prints how long its nap took, in nanoseconds.
+/// Prints how long its nap took, in nanoseconds, as timed from inside and from outside.
 pub fn workload() {
-    crate::console::print(format!("{}\n", known_call().as_nanos()));
+    crate::console::print(format!("{:?}\n", known_call().map(|time| time.as_nanos())));
 }
 
 /// Says what was found to be right, or fails with what was not.
@@ -69,7 +70,7 @@ pub fn run() -> Result<String> {
     let printed =
         serde_json::Deserializer::from_slice(&output.stdout).into_iter().collect::<Result<Vec<Value>, _>>()?;
     let path = printed.iter().find_map(|event| event["path"].as_str());
-    let (Some(path), Some(nap)) = (path, printed.iter().find_map(Value::as_u64)) else {
+    let (Some(path), Some(nap)) = (path, printed.iter().find_map(|it| Some([it[0].as_u64()?, it[1].as_u64()?]))) else {
         bail!("the workload's slow call was not caught: {}", String::from_utf8_lossy(&output.stderr).trim());
     };
     let snapshot = ptagent_analysis::open(path.as_ref(), &InputOptions::default())?;
@@ -80,7 +81,7 @@ pub fn run() -> Result<String> {
     })
 }
 
-fn check(report: &Value, nap: u64) -> Result<String> {
+fn check(report: &Value, [nap, around]: [u64; 2]) -> Result<String> {
     let figure = |name: &str, field: &str| {
         let mut functions = report["functions"].as_array().into_iter().flatten();
         let found = functions.find(|function| function["name"].as_str().is_some_and(|it| it.ends_with(name)));
@@ -88,7 +89,7 @@ fn check(report: &Value, nap: u64) -> Result<String> {
     };
     ensure!(report["gaps"] == 0 && report["coverage"] == 1.0, "only {} of the call was recorded", report["coverage"]);
     let recorded = figure("known_nap", "total_ns");
-    let error = recorded.abs_diff(nap);
+    let error = nap.saturating_sub(recorded).max(recorded.saturating_sub(around));
     let times = format!("a sleep of {} was recorded as {}", duration(nap), duration(recorded));
     ensure!(error <= nap / 20 + CLOCK_SLACK.as_nanos() as u64, times);
     if report["recorder"] != "pt" {
@@ -118,7 +119,7 @@ mod tests {
         };
         const NAP: u64 = 60_000_000;
         let reports = [(TREE_CALLS, NAP, 0), (TREE_CALLS - 1, NAP, 0), (TREE_CALLS, NAP / 2, 0), (TREE_CALLS, NAP, 1)];
-        let passed = reports.map(|(tree, nap, gaps)| check(&report(tree, nap, gaps), NAP).is_ok());
+        let passed = reports.map(|(tree, nap, gaps)| check(&report(tree, nap, gaps), [NAP; 2]).is_ok());
         assert_eq!(passed, [true, false, false, false]);
     }
 }

@@ -199,13 +199,19 @@ impl Probes {
         Some(())
     }
 
+    /// Has the watchdog arm the exits of a trigger's overdue calls, while their probes are still in place.
+    pub fn announce_lazy(&mut self, trigger: usize) -> Result<()> {
+        let rules = Vec::from_iter(self.rules.of(trigger).map(|(rule, _)| rule));
+        rules.into_iter().try_for_each(|rule| self.rules.change(rule, |rule| rule.flags |= flag::LAZY))
+    }
+
     /// Switches a trigger between exact and lazy timing. For a moment both hold, never neither.
     pub fn set_lazy(&mut self, trigger: usize, lazy: bool) -> Result<()> {
+        if lazy {
+            self.announce_lazy(trigger)?;
+        }
         let sites = self.rules.of(trigger).filter_map(|(rule, entry)| Some((rule, entry.site.as_ref()?.file.id)));
         for (rule, file) in Vec::from_iter(sites) {
-            if lazy {
-                self.rules.change(rule, |rule| rule.flags |= flag::LAZY)?;
-            }
             self.attachments.set_exits(&file, rule, !lazy)?;
             if !lazy {
                 self.rules.change(rule, |rule| rule.flags &= !flag::LAZY)?;

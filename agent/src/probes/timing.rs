@@ -38,6 +38,8 @@ struct State {
     mode: Mode,
     /// Some calls were not timed, so the histogram is not of all of them.
     was_lazy: bool,
+    /// It has turned lazy, and keeps its exit probes for a tick more: a call under way may not be armed yet.
+    is_turning: bool,
     calls: u64,
     exits: [u64; 2],
 }
@@ -84,7 +86,9 @@ impl Tuner {
         let mode = if timing == Timing::Exact { Mode::Exact } else { Mode::Undecided };
         Self {
             timing,
-            triggers: (0..triggers).map(|_| State { mode, was_lazy: false, calls: 0, exits: [0; 2] }).collect(),
+            triggers: (0..triggers)
+                .map(|_| State { mode, was_lazy: false, is_turning: false, calls: 0, exits: [0; 2] })
+                .collect(),
         }
     }
 
@@ -101,7 +105,8 @@ impl Tuner {
         (state.mode, state.was_lazy) = (mode, state.was_lazy || lazy);
         let name = probes.planner.triggers[trigger].site_name();
         log::info!("timing {} {}: {}", printable(&name), if lazy { "lazily" } else { "exactly" }, printable(why));
-        probes.set_lazy(trigger, lazy)
+        state.is_turning = lazy && self.timing == Timing::Auto;
+        if state.is_turning { probes.announce_lazy(trigger) } else { probes.set_lazy(trigger, lazy) }
     }
 
     /// Forgets why triggers are timed exactly, since the code that was the reason may have gone.
@@ -140,6 +145,9 @@ impl Tuner {
     ) -> Result<()> {
         learn_percentiles(probes, trigger, counts)?;
         let state = &mut self.triggers[trigger];
+        if std::mem::take(&mut state.is_turning) {
+            probes.set_lazy(trigger, true)?;
+        }
         let calls = counts.calls - std::mem::replace(&mut state.calls, counts.calls);
         let before = std::mem::replace(&mut state.exits, counts.later_traps);
         let exits = [0, 1].map(|kind| counts.later_traps[kind] - before[kind]);

@@ -39,6 +39,7 @@ fn a_goroutine_is_followed_off_its_thread() {
 fn the_self_test_passes() {
     let printed = Ptagent::software().run(&["doctor", "--self-test"]).expect_status(0).text();
     assert!(printed.contains("the software recorder found the right functions"), "{printed}");
+    assert!(printed.contains("ok      breakpoints"), "{printed}");
 }
 
 /// Hundredths of a second for which the hypervisor has withheld a CPU.
