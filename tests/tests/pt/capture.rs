@@ -29,6 +29,9 @@ pub const TESTS: &[Test] = tests![
 
 const TRIGGER: [&str; 2] = ["--trigger", "func:latency>500ms"];
 
+/// A busy host can leave one virtual CPU standing while the other fills a small ring. On the same one, neither gets ahead.
+const ONE_CPU: [&str; 2] = ["taskset", "1"];
+
 pub fn calls_of(report: &Value, function: &str) -> u64 {
     let functions = report["functions"].as_array().unwrap().iter();
     functions.filter(|it| it["name"] == function).map(|it| number(&it["calls"])).sum()
@@ -138,8 +141,9 @@ fn trace_bytes(ptagent: &Ptagent, snapshot: &Value) -> usize {
 }
 
 fn a_call_ten_times_the_ring_is_recorded_from_its_start() {
-    let ptagent = Ptagent::with("pt");
-    let recording = ptagent.attach(&[&TRIGGER[..], &["--buffer=256KiB"]].concat(), &[&workload("traced"), "lengthy"]);
+    let (ptagent, traced) = (Ptagent::with("pt").under(&ONE_CPU), workload("traced"));
+    let recording =
+        ptagent.attach(&[&TRIGGER[..], &["--buffer=256KiB"]].concat(), &[&ONE_CPU[..], &[&traced, "lengthy"]].concat());
     let snapshot = recording.expect_hits(1);
     assert!(trace_bytes(&ptagent, snapshot) > 10 * (256 << 10));
     assert_whole(snapshot);
@@ -147,7 +151,7 @@ fn a_call_ten_times_the_ring_is_recorded_from_its_start() {
 }
 
 fn full_keeps_the_whole_run() {
-    let ptagent = Ptagent::with("pt");
+    let ptagent = Ptagent::with("pt").under(&ONE_CPU);
     let recording = ptagent.record(&["--full", "--buffer=256KiB"], &[&workload("traced"), "busy_afterwards"]);
     assert!(trace_bytes(&ptagent, &recording.snapshots[0]) > 4 * (256 << 10));
     let report = ptagent.report(&recording.snapshots[0]);
