@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{Finished, Ptagent, Recording, Running, number, words, workload};
+use crate::{Finished, Ptagent, Recording, Running, in_vm, number, words, workload};
 
 pub const TRIGGER: [&str; 2] = ["--trigger", "func:latency>20ms"];
 
@@ -18,7 +18,9 @@ pub struct Caught {
 /// Runs a scenario of causes.c ahead of whatever else the machine is doing. `meanwhile` is called once it is armed, and
 /// must let it go.
 pub fn catch(ptagent: &Ptagent, wrapper: &[&str], scenario: &str, meanwhile: impl FnOnce(&mut Running)) -> Caught {
-    let mut target = Running::held(&[&["nice", "-n", "-20"], wrapper, &[&workload("causes"), scenario]].concat());
+    // An emulated agent is slow enough to be the cause itself, so it has the other CPU.
+    let first = if in_vm() { &["taskset", "1"][..] } else { &["nice", "-n", "-20"] };
+    let mut target = Running::held(&[first, wrapper, &[&workload("causes"), scenario]].concat());
     let mut agent = ptagent.arm(&[&["-p", &target.pid()], &TRIGGER[..]].concat());
     meanwhile(&mut target);
     target.wait_for("done");

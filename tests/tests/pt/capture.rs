@@ -66,7 +66,7 @@ fn a_kernel_that_preempts_probes_hides_no_call() {
 
 fn planted_causes_are_named() {
     for plant in [causes::a_cpu_loop, causes::a_sleep, causes::a_contended_mutex] {
-        assert_whole(&plant(&Ptagent::with("auto")).snapshot);
+        assert_whole(&plant(&Ptagent::with("auto").under(&["taskset", "2"])).snapshot);
     }
 }
 

@@ -117,12 +117,12 @@ fn the_manifest_catches_a_stall_before_and_after_a_restart() {
     assert!(agent["HostConfig"]["ReadonlyRootfs"] == true && agent["RestartCount"] == 0, "{agent}");
     podman.sandbox.run(&format!("grep -q '^Seccomp:.2' /proc/{pid}/status"));
 
-    podman.run("exec my-app-ptagent /ptagent doctor --self-test");
-
     podman.allow(&["bpf"]);
     let options = "--pod=my-app --cap-add=BPF,PERFMON --security-opt=seccomp=seccomp.json --pull=never";
     let doctor = podman.try_run(&format!("run {options} localhost/ptagent:latest doctor")).expect_status(3).text();
     assert!(doctor.contains("a seccomp filter is in force"), "{doctor}");
     podman.run("stop my-app-ptagent");
     assert_eq!(podman.run("logs my-app-ptagent").objects().last().unwrap()["event"], "summary");
+    podman.allow(&["bpf", "perf_event_open"]);
+    podman.run(&format!("run {options} localhost/ptagent:latest doctor --self-test"));
 }
